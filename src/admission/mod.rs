@@ -1,0 +1,277 @@
+//! The handle that users hold, and the async shell around each partition's scheduler.
+
+mod acquire;
+mod census;
+mod feed;
+mod partition;
+mod permit;
+#[cfg(test)]
+mod races;
+mod roster;
+mod routes;
+mod snapshot;
+mod sync;
+mod timer;
+
+use std::fmt;
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+
+pub use self::acquire::Acquire;
+pub(crate) use self::acquire::Pending;
+use self::feed::{Feed, Watcher};
+use self::partition::Partition;
+pub use self::permit::{Meter, Permit, SlotGuard};
+use self::roster::Roster;
+use self::routes::{Route, Routes, Table};
+pub use self::snapshot::{PartitionSnapshot, Snapshot, TenantSnapshot};
+use crate::name::Name;
+use crate::policy::{Policy, PolicyError, Rules};
+use crate::rejection::{Reason, Rejection, Verdict};
+use crate::revision::CapacityRevision;
+use crate::scheduler::{Claim, Event, Kind, Tags};
+use crate::telemetry::log;
+use crate::ticket::Ticket;
+
+/// Decides whose request runs next. Clones share the same slots and queues.
+///
+/// Wrap a service with a [`FairAdmissionLayer`](crate::FairAdmissionLayer), or use it directly:
+///
+/// ```
+/// use tower_fair_admission::{Admission, Policy, Ticket};
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let admission = Admission::new(Policy::builder().capacity(64).build()?);
+/// let permit = admission.acquire(Ticket::new("acme")).await?;
+/// // Do the work, and then free the slot.
+/// drop(permit);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Admission {
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    routes: Routes,
+    roster: Arc<Roster>,
+    watcher: Option<Arc<Watcher>>,
+}
+
+impl Admission {
+    /// An admission whose ceiling is the policy's static capacity. It needs no runtime yet.
+    ///
+    /// Its metrics are registered now, so install the `metrics` recorder first.
+    pub fn new(policy: Policy) -> Self {
+        Self::start(policy, Arc::new(Roster::new(None)), None)
+    }
+
+    /// An admission whose ceilings follow `feed`, never above the static capacities.
+    ///
+    /// The feed's present value applies at once. One task watches for revisions; it ends with the
+    /// last handle, future and permit, or with the sender.
+    ///
+    /// ```
+    /// use tokio::sync::watch;
+    /// use tower_fair_admission::{Admission, CapacityRevision, PartitionPolicy, Policy};
+    ///
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let policy = Policy::builder().partition("api", PartitionPolicy::new(64)).build()?;
+    /// let (ceilings, feed) = watch::channel(CapacityRevision::new().with_ceiling("api", 16));
+    /// let admission = Admission::with_feed(policy, feed)?;
+    /// ceilings.send_modify(|revision| revision.set_ceiling("api", 32));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the policy declares no partition, or there is no tokio runtime.
+    pub fn with_feed(
+        policy: Policy,
+        feed: watch::Receiver<CapacityRevision>,
+    ) -> Result<Self, PolicyError> {
+        require_partitions(&policy.rules)?;
+        let runtime = Handle::try_current().map_err(|_| {
+            PolicyError::new(
+                "with_feed",
+                "called outside a tokio runtime",
+                "called inside one, to watch the feed",
+            )
+        })?;
+        let revision = feed.borrow().clone();
+        let roster = Arc::new(Roster::new(Some(Feed { revision, ended: false })));
+        let watcher = Watcher::spawn(&runtime, roster.clone(), feed);
+        Ok(Self::start(policy, roster, Some(Arc::new(watcher))))
+    }
+
+    fn start(Policy { rules }: Policy, roster: Arc<Roster>, watcher: Option<Arc<Watcher>>) -> Self {
+        let partitions = roster.declare(&rules, watcher.as_ref(), |partitions| partitions);
+        Self {
+            shared: Arc::new(Shared {
+                routes: Routes::new(Table { rules, partitions }),
+                roster,
+                watcher,
+            }),
+        }
+    }
+
+    /// Takes a slot, or a place in the queue, **now**, and returns the future of the outcome.
+    ///
+    /// For its timeout to fire on time, poll it on a tokio runtime that has timers enabled.
+    pub fn acquire(&self, ticket: Ticket) -> Acquire {
+        Acquire::new(self.enter(&ticket))
+    }
+
+    /// Takes a slot if one is free now.
+    ///
+    /// # Errors
+    ///
+    /// [`Reason::QueueFull`] if the request would have to wait; otherwise as [`acquire`](Self::acquire).
+    pub fn try_acquire(&self, ticket: Ticket) -> Result<Permit, Rejection> {
+        let Some((partition, refused)) = self.route(&ticket) else { return Ok(Permit::exempt()) };
+        let outcome = partition.operate(|state, events| match refused {
+            Some(reason) => Err(state.scheduler.refuse(&ticket, reason, events)),
+            None => state.scheduler.try_run(&ticket, events),
+        });
+        match outcome {
+            Ok(request) => Ok(Permit::new(partition, request)),
+            Err(verdict) => Err(partition.rejection(verdict, ticket.tenant)),
+        }
+    }
+
+    /// Counts work that is already running, such as jobs found after a restart. It takes a slot
+    /// even above the ceiling or after [`close`](Self::close), and in the default partition if its
+    /// own is unknown.
+    pub fn adopt(&self, ticket: Ticket) -> Permit {
+        let Some((partition, _)) = self.route(&ticket) else { return Permit::exempt() };
+        let request = partition.operate(|state, events| state.scheduler.adopt(&ticket, events));
+        Permit::new(partition, request)
+    }
+
+    pub(crate) fn enter(&self, ticket: &Ticket) -> Pending {
+        let Some((partition, refused)) = self.route(ticket) else { return Pending::exempt() };
+        let arrival = partition.operate(|state, events| match refused {
+            Some(reason) => Err(state.scheduler.refuse(ticket, reason, events)),
+            None => state.scheduler.arrive(ticket, events),
+        });
+        Pending::new(partition, arrival, ticket.tenant.clone())
+    }
+
+    /// The ticket's partition, and any reason to refuse it there. `None` for an exempt ticket.
+    #[inline]
+    fn route(&self, ticket: &Ticket) -> Option<(Arc<Partition>, Option<Reason>)> {
+        let (partition, route) = self.shared.routes.find(ticket.partition.as_ref());
+        if ticket.exempt {
+            partition.series.exempt.increment(1);
+            return None;
+        }
+        let Route::Unknown { refused } = route else { return Some((partition, None)) };
+        partition.series.unknown_partition.increment(1);
+        Some((partition, refused.then_some(Reason::UnknownPartition)))
+    }
+
+    /// Rejects a request that has no ticket.
+    pub(crate) fn refuse(&self) -> Pending {
+        let (partition, _) = self.shared.routes.find(None);
+        let kind = Kind::Rejected { from: Claim::Nothing, reason: Reason::Refused };
+        partition.series.record(&Event { kind, tags: Tags::default(), wake: None }, None);
+        Pending::new(partition, Err(Verdict::permanent(Reason::Refused)), Name::new(""))
+    }
+
+    /// Replaces the policy, whole or not at all.
+    ///
+    /// Debts are kept, and new weights apply to the requests already waiting. Lowered caps,
+    /// budgets and timeouts apply to new arrivals only. A removed partition takes no more requests
+    /// and drains.
+    ///
+    /// # Errors
+    ///
+    /// If the policy changes the [`charge`](crate::PolicyBuilder::charge) or the
+    /// [`name`](crate::PolicyBuilder::name), or declares no partition although there is a feed.
+    pub fn reconfigure(&self, policy: Policy) -> Result<(), PolicyError> {
+        let (Shared { routes, roster, watcher }, rules) = (&*self.shared, policy.rules);
+        let current = routes.table().rules.clone();
+        require_same("charge", &rules.charge, &current.charge)?;
+        require_same("name", &rules.name, &current.name)?;
+        if watcher.is_some() {
+            require_partitions(&rules)?;
+        }
+        roster.declare(&rules, watcher.as_ref(), |partitions| {
+            routes.replace(Table { rules: rules.clone(), partitions })
+        });
+        log::reconfigured(&rules.name);
+        Ok(())
+    }
+
+    /// Reports what is running and waiting, and whose it is.
+    ///
+    /// It takes time in proportion to the tenants remembered, but holds no lock for long.
+    pub fn snapshot(&self) -> Snapshot {
+        let declared = self.shared.routes.table().partitions.clone();
+        let mut removed = self.shared.roster.partitions();
+        removed.retain(|partition| {
+            !declared.iter().any(|other| Arc::ptr_eq(partition, other)) && !partition.is_drained()
+        });
+        let declared = declared.iter().map(|partition| partition.snapshot(false));
+        Snapshot {
+            partitions: declared
+                .chain(removed.iter().map(|partition| partition.snapshot(true)))
+                .collect(),
+        }
+    }
+
+    /// Rejects every waiting request, and all that come later, with [`Reason::Closed`].
+    /// Requests that hold a slot go on, and so do exempt ones.
+    pub fn close(&self) {
+        self.shared.roster.close();
+        let name = self.shared.routes.table().rules.name.clone();
+        log::closed(&name);
+    }
+
+    /// Completes when no request is running or waiting. Call [`close`](Self::close) first, or new
+    /// ones may keep it from ever completing.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn drained(&self) {
+        while let Some(busy) =
+            self.shared.roster.partitions().into_iter().find(|partition| !partition.is_drained())
+        {
+            busy.drained().await;
+        }
+    }
+}
+
+impl fmt::Debug for Admission {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = self.shared.routes.table().rules.name.clone();
+        f.debug_struct("Admission").field("name", &name).finish_non_exhaustive()
+    }
+}
+
+fn require_partitions(rules: &Rules) -> Result<(), PolicyError> {
+    if rules.declares_partitions {
+        return Ok(());
+    }
+    let allowed =
+        "declared to use a capacity feed, because each ceiling names the partition that it is for";
+    Err(PolicyError::new("partition", "not declared", allowed))
+}
+
+fn require_same<T: PartialEq + fmt::Debug>(
+    field: &str,
+    new: &T,
+    current: &T,
+) -> Result<(), PolicyError> {
+    if new == current {
+        return Ok(());
+    }
+    Err(PolicyError::new(
+        field,
+        format!("{new:?}"),
+        format!("{current:?}, since it cannot change while running"),
+    ))
+}

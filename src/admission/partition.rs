@@ -1,0 +1,176 @@
+//! One partition: a scheduler behind a lock, and the wakers and metrics that act on its decisions.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::task::Waker;
+
+use smallvec::SmallVec;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::feed::{Following, Watcher};
+use super::sync::{self, Mutex};
+use super::timer::Timers;
+use crate::name::Name;
+use crate::policy::{Limits, Rules};
+use crate::rejection::{Rejection, Verdict};
+use crate::scheduler::{Cursor, Events, RequestId, Scheduler, Time};
+use crate::telemetry::{NamedSeries, PartitionSeries, log};
+
+pub(super) struct Partition {
+    pub(super) name: Arc<Name>,
+    pub(super) series: PartitionSeries,
+    /// The instant that is `Time::ZERO`.
+    pub(super) origin: Instant,
+    state: Mutex<State>,
+    drained: Notify,
+    /// Waiting requests need revisions even after the last `Admission` is gone.
+    _watcher: Option<Arc<Watcher>>,
+}
+
+pub(super) struct State {
+    pub(super) scheduler: Scheduler,
+    pub(super) wakers: Wakers,
+    pub(super) timers: Timers,
+    pub(super) following: Following,
+    named_series: Option<Arc<NamedSeries>>,
+    drain_is_awaited: bool,
+}
+
+/// The waker of each request whose future is pending, by the request's index.
+#[derive(Default)]
+pub(super) struct Wakers(Vec<Option<Waker>>);
+
+impl Wakers {
+    pub(super) fn is_set(&self, id: RequestId) -> bool {
+        self.0.get(id.index()).is_some_and(Option::is_some)
+    }
+
+    /// Returns any waker that this replaces, to be dropped outside the lock.
+    pub(super) fn set(&mut self, id: RequestId, waker: &Waker) -> Option<Waker> {
+        if self.0.len() <= id.index() {
+            self.0.resize(id.index() + 1, None);
+        }
+        match &mut self.0[id.index()] {
+            Some(current) if current.will_wake(waker) => None,
+            slot => slot.replace(waker.clone()),
+        }
+    }
+
+    pub(super) fn take(&mut self, id: RequestId) -> Option<Waker> {
+        self.0.get_mut(id.index())?.take()
+    }
+}
+
+impl Partition {
+    pub(super) fn new(
+        name: &Name,
+        rules: &Arc<Rules>,
+        limits: &Limits,
+        watcher: Option<Arc<Watcher>>,
+    ) -> Self {
+        let series = PartitionSeries::new(&rules.name, name);
+        let state = State {
+            scheduler: Scheduler::new(
+                rules.clone(),
+                limits.clone(),
+                RandomState::new().hash_one(()),
+            ),
+            wakers: Wakers::default(),
+            timers: Timers::default(),
+            following: Following::default(),
+            named_series: series.named(rules).map(Arc::new),
+            drain_is_awaited: false,
+        };
+        Self {
+            name: Arc::new(name.clone()),
+            series,
+            origin: sync::now(),
+            state: Mutex::new(state),
+            drained: Notify::new(),
+            _watcher: watcher,
+        }
+    }
+
+    #[inline]
+    pub(super) fn now(&self) -> Time {
+        Time::ZERO.plus(sync::now().saturating_duration_since(self.origin))
+    }
+
+    /// Runs `operation` under the lock, and acts on what it decided once the lock is free.
+    ///
+    /// Waking a task, dropping a waker and recording a metric can all run the user's code, which
+    /// may come back here. So `operation` must return, not drop, any waker that it takes.
+    #[inline]
+    pub(super) fn locked<R>(&self, operation: impl FnOnce(&mut State, &mut Events) -> R) -> R {
+        let mut events = Events::new();
+        let mut wakers = SmallVec::<[Waker; 2]>::new();
+
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        let result = operation(state, &mut events);
+        state.scheduler.end();
+        for id in events.iter().filter_map(|event| event.wake) {
+            if let Some(waker) = state.wakers.take(id) {
+                wakers.push(waker);
+            }
+        }
+        let named_series = if events.is_empty() { None } else { state.named_series.clone() };
+        let drained = state.drain_is_awaited && state.scheduler.is_drained();
+        state.drain_is_awaited &= !drained;
+        drop(guard);
+
+        for event in &events {
+            self.series.record(event, named_series.as_deref());
+        }
+        if !wakers.is_empty() {
+            wakers.into_iter().for_each(Waker::wake);
+        }
+        if drained {
+            self.drained.notify_waiters();
+        }
+        result
+    }
+
+    /// As `locked`, for an operation that must first see the time and what has expired.
+    #[inline]
+    pub(super) fn operate<R>(&self, operation: impl FnOnce(&mut State, &mut Events) -> R) -> R {
+        self.locked(|state, events| {
+            state.scheduler.begin(|| self.now(), events);
+            operation(state, events)
+        })
+    }
+
+    pub(super) fn rejection(&self, verdict: Verdict, tenant: Name) -> Rejection {
+        let rejection = Rejection { verdict, tenant, partition: self.name.clone() };
+        log::rejected(&rejection);
+        rejection
+    }
+
+    /// The caller must then apply the feed, which puts any new capacity to use.
+    pub(super) fn reconfigure(&self, rules: &Arc<Rules>, limits: &Limits) {
+        let named_series = self.series.named(rules).map(Arc::new);
+        // Not `operate`: events from before the change would be counted under the new labels.
+        let replaced = self.locked(|state, _| {
+            let old_series = std::mem::replace(&mut state.named_series, named_series);
+            (old_series, state.scheduler.reconfigure(rules.clone(), limits.clone()))
+        });
+        drop(replaced);
+        let mut cursor = Cursor::default();
+        while self.operate(|state, _| state.scheduler.reweigh_step(&mut cursor)) {
+            // The lock is not fair, so give a blocked request the chance to take it.
+            std::thread::yield_now();
+        }
+    }
+
+    pub(super) fn is_drained(&self) -> bool {
+        self.operate(|state, _| state.scheduler.is_drained())
+    }
+
+    pub(super) async fn drained(&self) {
+        // Made first, so that it sees a notification that comes before it is polled.
+        let notified = self.drained.notified();
+        self.operate(|state, _| state.drain_is_awaited = true);
+        notified.await;
+    }
+}

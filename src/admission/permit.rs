@@ -1,0 +1,176 @@
+//! What a running request holds: the permit, its meter, and guards on its slot.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use super::partition::Partition;
+use crate::scheduler::{Events, Outcome, RequestId, RequestRef, Scheduler};
+
+/// One holder's claim on a slot.
+struct Hold {
+    partition: Arc<Partition>,
+    request: RequestRef,
+    /// How to conclude the request on letting go, if not by default.
+    outcome: Option<Outcome>,
+}
+
+impl Drop for Hold {
+    #[inline]
+    fn drop(&mut self) {
+        self.partition.operate(|state, events| {
+            if let Some(outcome) = self.outcome {
+                state.scheduler.conclude(self.request.id, outcome, events);
+            }
+            state.scheduler.release(self.request.id, events);
+        });
+    }
+}
+
+/// The right to run one request. Dropping it frees the slot.
+///
+/// A request's cost is made final once, by the first of [`settle`](Self::settle),
+/// [`refund`](Self::refund) and the same calls on a [`Meter`]. If the slot is freed without any,
+/// the cost is the larger of the ticket's and what was metered, so hanging up evades nothing.
+///
+/// ```
+/// use tower_fair_admission::{Admission, Charge, Policy, Ticket};
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let admission = Admission::new(Policy::builder().capacity(8).charge(Charge::Cost).build()?);
+/// let permit = admission.acquire(Ticket::new("acme").cost(1_000)).await?;
+/// let tokens_used = 240;
+/// permit.settle(tokens_used);
+/// # Ok(()) }
+/// ```
+#[must_use = "dropping a permit frees its slot"]
+pub struct Permit {
+    /// `None` for an exempt request.
+    hold: Option<Hold>,
+}
+
+impl Permit {
+    #[inline]
+    pub(super) fn new(partition: Arc<Partition>, request: RequestRef) -> Self {
+        Self { hold: Some(Hold { partition, request, outcome: None }) }
+    }
+
+    pub(super) fn exempt() -> Self {
+        Self { hold: None }
+    }
+
+    /// Replaces the provisional charge with `cost` (at most 2^32), and frees the slot.
+    /// Under [`Charge::SlotTime`](crate::Charge::SlotTime) the cost only feeds the metrics.
+    pub fn settle(mut self, cost: u64) {
+        self.conclude_on_drop(Some(Outcome::Settled(cost)));
+    }
+
+    /// Erases the provisional charge, and frees the slot. For a request that did no work.
+    /// Under [`Charge::SlotTime`](crate::Charge::SlotTime), the time already held stays charged.
+    pub fn refund(mut self) {
+        self.refund_on_drop(true);
+    }
+
+    /// A handle that meters, settles or refunds this request without owning its slot.
+    pub fn meter(&self) -> Meter {
+        Meter {
+            target: self.hold.as_ref().map(|hold| (Arc::downgrade(&hold.partition), hold.request)),
+        }
+    }
+
+    /// For the time between admission and the start of the work.
+    #[inline]
+    pub(crate) fn refund_on_drop(&mut self, refund: bool) {
+        self.conclude_on_drop(refund.then_some(Outcome::Refunded));
+    }
+
+    #[inline]
+    fn conclude_on_drop(&mut self, outcome: Option<Outcome>) {
+        if let Some(hold) = &mut self.hold {
+            hold.outcome = outcome;
+        }
+    }
+}
+
+/// Reports what a running request costs, without owning its slot.
+///
+/// The HTTP layer puts one in each request's extensions. Once the cost is final, or the slot is
+/// free, reports do nothing; nor do they for an exempt request.
+///
+/// ```
+/// use axum::Extension;
+/// use tower_fair_admission::Meter;
+///
+/// async fn search(Extension(meter): Extension<Meter>) -> &'static str {
+///     let rows_scanned = 5_000;
+///     meter.settle(rows_scanned);
+///     "found"
+/// }
+/// ```
+#[derive(Clone)]
+pub struct Meter {
+    target: Option<(Weak<Partition>, RequestRef)>,
+}
+
+impl Meter {
+    /// Adds to the cost so far. Under [`Charge::Cost`](crate::Charge::Cost) it counts at once,
+    /// so a long stream weighs on its tenant while it runs.
+    pub fn add(&self, cost: u64) {
+        self.report(|scheduler, id, _| scheduler.meter(id, cost));
+    }
+
+    /// As [`Permit::settle`], but the slot stays held. `cost` is the total, metered cost included.
+    pub fn settle(&self, cost: u64) {
+        self.report(|scheduler, id, events| scheduler.conclude(id, Outcome::Settled(cost), events));
+    }
+
+    /// As [`Permit::refund`], but the slot stays held.
+    pub fn refund(&self) {
+        self.report(|scheduler, id, events| scheduler.conclude(id, Outcome::Refunded, events));
+    }
+
+    /// Keeps the slot until the guard is dropped too, for work that outlives its request: a
+    /// spawned query, or an upgraded connection. `None` if the request holds no slot.
+    pub fn guard(&self) -> Option<SlotGuard> {
+        let (partition, request) = self.target.as_ref()?;
+        let (partition, request) = (partition.upgrade()?, *request);
+        let held = partition.locked(|state, _| {
+            state.scheduler.resolve(request).is_some_and(|id| state.scheduler.hold(id))
+        });
+        held.then(|| SlotGuard { _hold: Hold { partition, request, outcome: None } })
+    }
+
+    fn report(&self, report: impl FnOnce(&mut Scheduler, RequestId, &mut Events)) {
+        let Some((partition, request)) = &self.target else { return };
+        let Some(partition) = partition.upgrade() else { return };
+        partition.operate(|state, events| {
+            if let Some(id) = state.scheduler.resolve(*request) {
+                report(&mut state.scheduler, id, events);
+            }
+        });
+    }
+}
+
+/// Keeps a request's slot after its permit is gone. See [`Meter::guard`].
+#[must_use = "dropping the guard lets the slot go"]
+pub struct SlotGuard {
+    _hold: Hold,
+}
+
+impl fmt::Debug for Permit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let partition = self.hold.as_ref().map(|hold| &hold.partition.name);
+        f.debug_struct("Permit").field("partition", &partition).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Meter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Meter").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for SlotGuard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SlotGuard").finish_non_exhaustive()
+    }
+}

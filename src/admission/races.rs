@@ -1,0 +1,3 @@
+pub(super) fn now() -> tokio::time::Instant {
+    tokio::time::Instant::now()
+}

@@ -1,0 +1,184 @@
+//! What an admission is doing, and who is causing it.
+
+use std::time::Duration;
+
+use crate::name::Name;
+use crate::revision::FeedState;
+use crate::scheduler::Occupancy;
+use crate::ticket::{Class, PerClass};
+
+/// The state of an [`Admission`](super::Admission) at about one moment.
+///
+/// A partition's counts agree with each other. Its tenants are read in steps, so as not to hold up
+/// requests, and under load may be from a moment later.
+///
+/// ```
+/// use tower_fair_admission::{Admission, Policy, Ticket};
+///
+/// let admission = Admission::new(Policy::builder().capacity(8).build()?);
+/// let _permit = admission.try_acquire(Ticket::new("acme"))?;
+///
+/// let snapshot = admission.snapshot();
+/// assert_eq!(snapshot.in_flight(), 1);
+/// assert_eq!(snapshot.partitions()[0].top_tenants()[0].name(), "acme");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    pub(super) partitions: Vec<PartitionSnapshot>,
+}
+
+impl Snapshot {
+    /// Requests that hold a slot, in all partitions.
+    pub fn in_flight(&self) -> usize {
+        self.partitions.iter().map(PartitionSnapshot::in_flight).sum()
+    }
+
+    /// Requests that wait, in all partitions.
+    pub fn queued(&self) -> usize {
+        self.partitions.iter().map(PartitionSnapshot::queued).sum()
+    }
+
+    /// Tenants that are remembered. One that uses two partitions counts twice.
+    pub fn tracked_tenants(&self) -> usize {
+        self.partitions.iter().map(PartitionSnapshot::tracked_tenants).sum()
+    }
+
+    /// The declared partitions in order, then removed ones that are still draining.
+    pub fn partitions(&self) -> &[PartitionSnapshot] {
+        &self.partitions
+    }
+
+    /// The partition of this name. A policy without partitions has one, `default`.
+    pub fn partition(&self, name: impl AsRef<str>) -> Option<&PartitionSnapshot> {
+        let name = Name::new(name.as_ref());
+        self.partitions.iter().find(|partition| partition.name == name)
+    }
+}
+
+/// One partition in a [`Snapshot`].
+#[derive(Clone, Debug)]
+pub struct PartitionSnapshot {
+    pub(super) name: Name,
+    pub(super) draining: bool,
+    pub(super) capacity: usize,
+    pub(super) ceiling: usize,
+    pub(super) feed_state: Option<FeedState>,
+    pub(super) adaptive_ceiling: Option<usize>,
+    pub(super) adaptive_ceiling_age: Option<Duration>,
+    pub(super) classes: PerClass<Occupancy>,
+    pub(super) tracked_tenants: usize,
+    pub(super) top_tenants: Vec<TenantSnapshot>,
+}
+
+impl PartitionSnapshot {
+    /// The partition's name.
+    pub fn name(&self) -> &str {
+        self.name.as_str()
+    }
+
+    /// Whether the policy has removed the partition, which now only finishes its requests.
+    pub fn is_draining(&self) -> bool {
+        self.draining
+    }
+
+    /// The static capacity.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// The ceiling in force.
+    pub fn ceiling(&self) -> usize {
+        self.ceiling
+    }
+
+    /// Whether the feed has a ceiling for the partition, or why not. `None` without a feed.
+    pub fn feed_state(&self) -> Option<FeedState> {
+        self.feed_state
+    }
+
+    /// The last ceiling that the feed published, even if it has lapsed.
+    pub fn adaptive_ceiling(&self) -> Option<usize> {
+        self.adaptive_ceiling
+    }
+
+    /// How long ago that ceiling was set.
+    pub fn adaptive_ceiling_age(&self) -> Option<Duration> {
+        self.adaptive_ceiling_age
+    }
+
+    /// Requests that hold a slot.
+    pub fn in_flight(&self) -> usize {
+        self.classes.0.iter().map(|class| class.in_flight).sum()
+    }
+
+    /// Requests that wait.
+    pub fn queued(&self) -> usize {
+        self.classes.0.iter().map(|class| class.queued).sum()
+    }
+
+    /// Requests of one class that hold a slot.
+    pub fn class_in_flight(&self, class: Class) -> usize {
+        self.classes[class].in_flight
+    }
+
+    /// Requests of one class that wait.
+    pub fn class_queued(&self, class: Class) -> usize {
+        self.classes[class].queued
+    }
+
+    /// Tenants that are remembered.
+    pub fn tracked_tenants(&self) -> usize {
+        self.tracked_tenants
+    }
+
+    /// The top ten tenants by each of slots, queue, recent usage and recent rejections, named in
+    /// the policy or not. Those with the most requests in flight and queued come first.
+    pub fn top_tenants(&self) -> &[TenantSnapshot] {
+        &self.top_tenants
+    }
+}
+
+/// One tenant in a [`PartitionSnapshot`]. Recent figures halve every ten seconds.
+#[derive(Clone, Debug)]
+pub struct TenantSnapshot {
+    pub(super) name: Name,
+    pub(super) in_flight: usize,
+    pub(super) queued: usize,
+    pub(super) recent_share: f64,
+    pub(super) recent_wait: Duration,
+    pub(super) recent_rejections: u64,
+}
+
+impl TenantSnapshot {
+    /// The tenant's id.
+    pub fn name(&self) -> &str {
+        self.name.as_str()
+    }
+
+    /// Its requests that hold a slot.
+    pub fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
+    /// Its requests that wait.
+    pub fn queued(&self) -> usize {
+        self.queued
+    }
+
+    /// Its part of the partition's recent usage, from 0 to 1. Slot time is measured only while
+    /// requests wait, so without a queue this is the tenant's part of the tickets' cost.
+    pub fn recent_share(&self) -> f64 {
+        self.recent_share
+    }
+
+    /// The mean wait of its recently admitted requests.
+    pub fn recent_wait(&self) -> Duration {
+        self.recent_wait
+    }
+
+    /// Its recent rejections. Among hundreds of rejected tenants, the smallest counts are lost.
+    pub fn recent_rejections(&self) -> u64 {
+        self.recent_rejections
+    }
+}

@@ -1,0 +1,99 @@
+//! The future of `HttpAdmission`.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use http::{Request, Response};
+use http_body::Body;
+use pin_project_lite::pin_project;
+use tower::Service;
+
+use super::grpc::Grpc;
+use super::layer::Options;
+use super::{Refund, ResponseBody, problem};
+use crate::layer::{Call, Failure, OnResponse, Served};
+use crate::rejection::Rejection;
+
+pin_project! {
+    /// The response future of [`HttpAdmission`](super::HttpAdmission).
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it at any point gives up its place or its slot. If the inner service had not been
+    /// called yet, the request is refunded.
+    #[must_use = "dropping it gives up its place in the queue"]
+    pub struct HttpResponseFuture<S: Service<Request>, Request, H = ()> {
+        #[pin]
+        call: Call<S, Request, H>,
+        options: Option<Arc<Options>>,
+        grpc: Option<Grpc>,
+        release_at_head: bool,
+    }
+}
+
+impl<S: Service<R>, R, H> HttpResponseFuture<S, R, H> {
+    pub(super) fn new(
+        call: Call<S, R, H>,
+        options: Option<Arc<Options>>,
+        grpc: Option<Grpc>,
+        release_at_head: bool,
+    ) -> Self {
+        Self { call, options, grpc, release_at_head }
+    }
+}
+
+impl<S, H, RequestBody, InnerBody> Future for HttpResponseFuture<S, Request<RequestBody>, H>
+where
+    S: Service<Request<RequestBody>, Response = Response<InnerBody>>,
+    H: OnResponse<Response<InnerBody>>,
+    InnerBody: Body,
+{
+    type Output = Result<Response<ResponseBody<InnerBody>>, S::Error>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let options = this.options.as_deref();
+        let result = ready!(this.call.poll(cx, |request, permit| {
+            request.extensions_mut().insert(permit.meter());
+        }));
+        Poll::Ready(match result {
+            Ok(Served { mut response, permit }) => {
+                if take_refund_marker(&mut response, options) {
+                    permit.meter().refund();
+                }
+                let keep_slot = !*this.release_at_head && !response.body().is_end_stream();
+                Ok(response.map(|body| ResponseBody::inner(body, keep_slot.then_some(permit))))
+            }
+            Err(Failure::Rejected(rejection)) => Ok(reject(rejection, *this.grpc, options)),
+            Err(Failure::Inner(error)) => Err(error),
+        })
+    }
+}
+
+fn take_refund_marker<B>(response: &mut Response<B>, options: Option<&Options>) -> bool {
+    let header = options.and_then(|options| options.refund_header.as_ref());
+    let by_header = header.is_some_and(|name| response.headers_mut().remove(name).is_some());
+    response.extensions_mut().remove::<Refund>().is_some() || by_header
+}
+
+fn reject<B>(
+    rejection: Rejection,
+    grpc: Option<Grpc>,
+    options: Option<&Options>,
+) -> Response<ResponseBody<B>> {
+    let mut response = match (grpc, options.and_then(|options| options.responder.as_ref())) {
+        (Some(grpc), _) => grpc.response(&rejection),
+        (None, Some(respond)) => respond(&rejection, problem::response(&rejection)),
+        (None, None) => problem::response(&rejection),
+    };
+    response.extensions_mut().insert(rejection);
+    response.map(ResponseBody::fixed)
+}
+
+impl<S: Service<R>, R, H> fmt::Debug for HttpResponseFuture<S, R, H> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HttpResponseFuture").finish_non_exhaustive()
+    }
+}

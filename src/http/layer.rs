@@ -1,0 +1,127 @@
+//! The HTTP form of the layer, and its options.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{HeaderName, Response};
+use tower_layer::Layer;
+
+use super::HttpAdmission;
+use crate::layer::FairAdmissionLayer;
+use crate::rejection::Rejection;
+
+impl<E: Clone, H: Clone> FairAdmissionLayer<E, H> {
+    /// The form of this layer for axum, tonic and hyper. Needs the `http` feature.
+    pub fn http(&self) -> HttpAdmissionLayer<E, H> {
+        HttpAdmissionLayer { layer: self.clone(), options: None }
+    }
+}
+
+/// Admits HTTP and gRPC requests fairly. Made by [`FairAdmissionLayer::http`].
+///
+/// A request holds its slot until its response body ends, fails or is dropped, and finds its
+/// [`Meter`](crate::Meter) in its extensions. The inner service's error type is kept, because a
+/// rejection is a response, with the [`Rejection`] in its extensions:
+///
+/// | [`Reason`](crate::Reason) | HTTP | gRPC |
+/// |---|---|---|
+/// | `TenantQueueFull`, `QueueFull`, `Displaced` | 429 | `RESOURCE_EXHAUSTED` |
+/// | `TimedOut` | 503 | `UNAVAILABLE`, or `DEADLINE_EXCEEDED` after the client's `grpc-timeout` |
+/// | `Closed` | 503 | `UNAVAILABLE` |
+/// | `Refused` | 403 | `PERMISSION_DENIED` |
+/// | `UnknownPartition` | 400 | `INVALID_ARGUMENT` |
+///
+/// The body is `application/problem+json`, and its `code` is [`Reason::as_str`](crate::Reason::as_str).
+/// Where a retry can help there is a `Retry-After` or `grpc-retry-pushback-ms` header.
+///
+/// ```
+/// use axum::{Router, http::HeaderName, routing::get};
+/// use tower_fair_admission::{Admission, FairAdmissionLayer, HeaderExtractor, Policy};
+///
+/// let admission = Admission::new(Policy::builder().capacity(64).build()?);
+/// let tenants = HeaderExtractor::new(HeaderName::from_static("x-tenant"));
+/// let app: Router = Router::new()
+///     .route("/", get(async || "hello"))
+///     .layer(FairAdmissionLayer::new(admission, tenants).http());
+/// # Ok::<(), tower_fair_admission::PolicyError>(())
+/// ```
+#[derive(Clone)]
+pub struct HttpAdmissionLayer<E, H = ()> {
+    pub(super) layer: FairAdmissionLayer<E, H>,
+    /// `None` until one is set, which spares each request a reference count.
+    pub(super) options: Option<Arc<Options>>,
+}
+
+type Responder = dyn Fn(&Rejection, Response<Bytes>) -> Response<Bytes> + Send + Sync;
+
+#[derive(Clone, Default)]
+pub(super) struct Options {
+    pub(super) refund_header: Option<HeaderName>,
+    pub(super) responder: Option<Arc<Responder>>,
+}
+
+impl<E, H> HttpAdmissionLayer<E, H> {
+    /// Names a response header that works as [`Refund`] does, for inner code that can only set
+    /// headers, such as a proxied upstream.
+    ///
+    /// It is removed from the response, and from the request too, so that a client cannot have it
+    /// echoed back.
+    #[must_use]
+    pub fn refund_header(mut self, name: HeaderName) -> Self {
+        self.options().refund_header = Some(name);
+        self
+    }
+
+    /// Changes or replaces the response to a rejected request. `respond` gets the one that would
+    /// have been sent. Rejected gRPC requests keep their status.
+    ///
+    /// ```
+    /// # use tower_fair_admission::{Admission, ExtensionExtractor, FairAdmissionLayer, Policy};
+    /// # let admission = Admission::new(Policy::builder().capacity(8).build().unwrap());
+    /// # let layer = FairAdmissionLayer::new(admission, ExtensionExtractor::new());
+    /// let layer = layer.http().on_rejection(|rejection, response| {
+    ///     response.map(|_| format!(r#"{{"error":"{}"}}"#, rejection.reason().as_str()).into())
+    /// });
+    /// ```
+    #[must_use]
+    pub fn on_rejection<F>(mut self, respond: F) -> Self
+    where
+        F: Fn(&Rejection, Response<Bytes>) -> Response<Bytes> + Send + Sync + 'static,
+    {
+        self.options().responder = Some(Arc::new(respond));
+        self
+    }
+
+    fn options(&mut self) -> &mut Options {
+        Arc::make_mut(self.options.get_or_insert_default())
+    }
+}
+
+impl<S, E: Clone, H: Clone> Layer<S> for HttpAdmissionLayer<E, H> {
+    type Service = HttpAdmission<S, E, H>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        HttpAdmission { inner, layer: self.clone() }
+    }
+}
+
+impl<E, H> fmt::Debug for HttpAdmissionLayer<E, H> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HttpAdmissionLayer").field("layer", &self.layer).finish_non_exhaustive()
+    }
+}
+
+/// A response extension that says the request was turned down before it did any work. The layer
+/// [refunds](crate::Permit::refund) the request, and removes the marker.
+///
+/// ```
+/// use axum::{Extension, http::StatusCode, response::IntoResponse};
+/// use tower_fair_admission::Refund;
+///
+/// async fn out_of_memory() -> impl IntoResponse {
+///     (StatusCode::TOO_MANY_REQUESTS, Extension(Refund), "try again soon")
+/// }
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Refund;

@@ -1,0 +1,15 @@
+//! The layer for axum, tonic and hyper, where a rejection is a response.
+
+mod body;
+mod extract;
+mod future;
+mod grpc;
+mod layer;
+mod problem;
+mod service;
+
+pub use self::body::ResponseBody;
+pub use self::extract::{ExtensionExtractor, HeaderExtractor};
+pub use self::future::HttpResponseFuture;
+pub use self::layer::{HttpAdmissionLayer, Refund};
+pub use self::service::HttpAdmission;

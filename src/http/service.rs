@@ -1,0 +1,57 @@
+//! The service that `HttpAdmissionLayer` makes.
+
+use std::fmt;
+use std::task::{Context, Poll};
+
+use http::{Request, Response};
+use http_body::Body;
+use tower::Service;
+
+use super::grpc::Grpc;
+use super::{HttpAdmissionLayer, HttpResponseFuture, ResponseBody};
+use crate::layer::{Call, Extractor, OnResponse};
+
+/// An HTTP service whose requests are admitted fairly. See [`HttpAdmissionLayer`].
+#[derive(Clone)]
+pub struct HttpAdmission<S, E, H = ()> {
+    pub(super) inner: S,
+    pub(super) layer: HttpAdmissionLayer<E, H>,
+}
+
+impl<S, E, H, RequestBody, InnerBody> Service<Request<RequestBody>> for HttpAdmission<S, E, H>
+where
+    S: Service<Request<RequestBody>, Response = Response<InnerBody>> + Clone,
+    E: Extractor<Request<RequestBody>>,
+    H: OnResponse<Response<InnerBody>> + Clone,
+    InnerBody: Body,
+{
+    type Response = Response<ResponseBody<InnerBody>>;
+    type Error = S::Error;
+    type Future = HttpResponseFuture<S, Request<RequestBody>, H>;
+
+    /// Always ready, and reserves nothing: whether there is room depends on whose request it is.
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, mut request: Request<RequestBody>) -> Self::Future {
+        let HttpAdmissionLayer { layer, options } = &self.layer;
+        if let Some(marker) = options.as_ref().and_then(|options| options.refund_header.as_ref()) {
+            request.headers_mut().remove(marker);
+        }
+        let mut ticket = layer.extractor.extract(&request);
+        let grpc = Grpc::detect(request.headers(), ticket.as_mut());
+        let release_at_head = ticket.as_ref().is_some_and(|ticket| ticket.release_at_head);
+        let call = Call::new(layer, ticket.as_ref(), self.inner.clone(), request);
+        HttpResponseFuture::new(call, options.clone(), grpc, release_at_head)
+    }
+}
+
+impl<S: fmt::Debug, E, H> fmt::Debug for HttpAdmission<S, E, H> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HttpAdmission")
+            .field("inner", &self.inner)
+            .field("layer", &self.layer)
+            .finish()
+    }
+}

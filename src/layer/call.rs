@@ -1,0 +1,123 @@
+//! One request's way through a layer: admission, the inner service's readiness, and its future.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+use tower::Service;
+
+use super::{FairAdmissionLayer, OnResponse};
+use crate::admission::{Pending, Permit};
+use crate::rejection::Rejection;
+use crate::ticket::Ticket;
+
+pin_project! {
+    pub(crate) struct Call<S: Service<Request>, Request, H> {
+        // Declared before `slot`, so that the work is dropped before its slot is freed.
+        #[pin]
+        inner: Inner<S, Request, S::Future>,
+        slot: Slot,
+        hook: H,
+    }
+}
+
+pin_project! {
+    #[project = InnerProjection]
+    enum Inner<S, Request, F> {
+        Uncalled { service: S, request: Option<Request> },
+        Called { #[pin] future: F },
+        Done,
+    }
+}
+
+enum Slot {
+    Pending(Pending),
+    Held(Option<Permit>),
+}
+
+type Finished<Response, E> = Result<Served<Response>, Failure<E>>;
+
+pub(crate) enum Failure<E> {
+    Rejected(Rejection),
+    Inner(E),
+}
+
+/// A response, and the permit that it was made under.
+pub(crate) struct Served<Response> {
+    pub(crate) response: Response,
+    pub(crate) permit: Permit,
+}
+
+impl<S: Service<Request>, Request, H> Call<S, Request, H> {
+    /// Takes the request's place in the queue.
+    #[inline]
+    pub(crate) fn new<E>(
+        layer: &FairAdmissionLayer<E, H>,
+        ticket: Option<&Ticket>,
+        service: S,
+        request: Request,
+    ) -> Self
+    where
+        H: Clone,
+    {
+        let pending = match ticket {
+            Some(ticket) => layer.admission.enter(ticket),
+            None => layer.admission.refuse(),
+        };
+        Self {
+            inner: Inner::Uncalled { service, request: Some(request) },
+            slot: Slot::Pending(pending),
+            hook: layer.hook.clone(),
+        }
+    }
+
+    /// `prepare` sees the request just before the inner service does.
+    #[inline]
+    pub(crate) fn poll(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        prepare: impl FnOnce(&mut Request, &Permit),
+    ) -> Poll<Finished<S::Response, S::Error>>
+    where
+        H: OnResponse<S::Response>,
+    {
+        const COMPLETED: &str = "future polled after completion";
+        let mut this = self.project();
+        if let Slot::Pending(pending) = this.slot {
+            match ready!(pending.poll(cx.waker())) {
+                Ok(mut permit) => {
+                    permit.refund_on_drop(true);
+                    *this.slot = Slot::Held(Some(permit));
+                }
+                Err(rejection) => {
+                    this.inner.set(Inner::Done);
+                    return Poll::Ready(Err(Failure::Rejected(rejection)));
+                }
+            }
+        }
+        let Slot::Held(held) = this.slot else { unreachable!("admitted above") };
+        let permit = held.as_mut().expect(COMPLETED);
+
+        let result = 'result: {
+            if let InnerProjection::Uncalled { service, request } = this.inner.as_mut().project() {
+                if let Err(error) = ready!(service.poll_ready(cx)) {
+                    break 'result Err(error);
+                }
+                let mut request = request.take().expect(COMPLETED);
+                permit.refund_on_drop(false);
+                prepare(&mut request, permit);
+                let future = service.call(request);
+                this.inner.set(Inner::Called { future });
+            }
+            let InnerProjection::Called { future } = this.inner.as_mut().project() else {
+                panic!("{COMPLETED}")
+            };
+            ready!(future.poll(cx))
+        };
+        this.inner.set(Inner::Done);
+        let permit = held.take().expect(COMPLETED);
+        let response = result.map_err(Failure::Inner)?;
+        this.hook.on_response(&response, &permit);
+        Poll::Ready(Ok(Served { response, permit }))
+    }
+}

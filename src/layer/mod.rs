@@ -1,0 +1,89 @@
+//! The tower layer, for any request type.
+
+mod call;
+mod extract;
+mod future;
+mod hook;
+mod service;
+
+use std::fmt;
+
+use tower_layer::Layer;
+
+#[cfg(feature = "http")]
+pub(crate) use self::call::{Call, Failure, Served};
+pub use self::extract::Extractor;
+pub use self::future::ResponseFuture;
+pub use self::hook::OnResponse;
+pub use self::service::FairAdmission;
+use crate::admission::{Admission, Meter};
+
+/// Admits the requests of any tower service fairly.
+///
+/// A request holds its slot until the inner service's future completes, and a rejection is an
+/// error that downcasts to [`Rejection`](crate::Rejection). **For axum, tonic and hyper, call
+/// `.http()`**, which answers rejections itself and holds the slot through the response body.
+///
+/// All services made from one [`Admission`] share its slots. The inner service must be `Clone`;
+/// put one that is not behind `tower::buffer::Buffer`.
+///
+/// ```
+/// use tower::{ServiceBuilder, ServiceExt};
+/// use tower_fair_admission::{Admission, FairAdmissionLayer, Policy, Ticket};
+///
+/// struct Job { owner: String }
+///
+/// # #[tokio::main] async fn main() -> Result<(), tower::BoxError> {
+/// let admission = Admission::new(Policy::builder().capacity(8).build()?);
+/// let service = ServiceBuilder::new()
+///     .layer(FairAdmissionLayer::new(admission, |job: &Job| Ticket::new(&job.owner)))
+///     .service_fn(async |_: Job| Ok::<_, std::io::Error>("done"));
+///
+/// assert_eq!(service.oneshot(Job { owner: "acme".into() }).await?, "done");
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct FairAdmissionLayer<E, H = ()> {
+    pub(crate) admission: Admission,
+    pub(crate) extractor: E,
+    pub(crate) hook: H,
+}
+
+impl<E> FairAdmissionLayer<E> {
+    /// A layer that gets each request's ticket from an [`Extractor`]. If that is a closure, write
+    /// out its parameter's type: `|request: &Request| ...`.
+    pub fn new(admission: Admission, extractor: E) -> Self {
+        Self { admission, extractor, hook: () }
+    }
+
+    /// Calls `hook` with each response, before the slot is freed, to settle or refund the request.
+    ///
+    /// ```
+    /// # use tower_fair_admission::{Admission, FairAdmissionLayer, Policy, Ticket};
+    /// # let admission = Admission::new(Policy::builder().capacity(8).build().unwrap());
+    /// let layer = FairAdmissionLayer::new(admission, |tenant: &String| Ticket::new(tenant))
+    ///     .on_response(|rows: &Vec<u32>, meter| meter.settle(rows.len() as u64));
+    /// ```
+    pub fn on_response<Response, H: Fn(&Response, &Meter)>(
+        self,
+        hook: H,
+    ) -> FairAdmissionLayer<E, H> {
+        FairAdmissionLayer { admission: self.admission, extractor: self.extractor, hook }
+    }
+}
+
+impl<S, E: Clone, H: Clone> Layer<S> for FairAdmissionLayer<E, H> {
+    type Service = FairAdmission<S, E, H>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        FairAdmission { inner, layer: self.clone() }
+    }
+}
+
+impl<E, H> fmt::Debug for FairAdmissionLayer<E, H> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FairAdmissionLayer")
+            .field("admission", &self.admission)
+            .finish_non_exhaustive()
+    }
+}

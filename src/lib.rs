@@ -1,0 +1,66 @@
+//! Tenant-fair admission control for [tower] services.
+//!
+//! When a service is full, this crate decides whose request runs next, so that one noisy tenant
+//! cannot take it away from the others. Requests wait in per-tenant queues inside four priority
+//! [classes](Class), and are dispatched by hierarchical weighted fair queueing.
+//!
+//! ```
+//! # #[cfg(feature = "http")] {
+//! use axum::{Router, extract::Request, routing::get};
+//! use tower_fair_admission::{Admission, FairAdmissionLayer, Policy, Ticket};
+//!
+//! // Your authentication middleware puts this in the request's extensions.
+//! #[derive(Clone)]
+//! struct Account(String);
+//!
+//! let admission = Admission::new(Policy::builder().capacity(64).build()?);
+//! let layer = FairAdmissionLayer::new(admission, |request: &Request| {
+//!     request.extensions().get::<Account>().map(|account| Ticket::new(&account.0))
+//! });
+//! let app: Router = Router::new().route("/", get(async || "hello")).layer(layer.http());
+//! # }
+//! # Ok::<(), tower_fair_admission::PolicyError>(())
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | protect an axum, tonic or hyper server | [`FairAdmissionLayer`], with `.http()` |
+//! | protect any other tower service | [`FairAdmissionLayer`] |
+//! | share a job runner or a consumer | [`Admission::acquire`] |
+//! | set weights, queue limits and timeouts | [`PolicyBuilder`] |
+//! | share by tokens or rows instead of time | [`Charge::Cost`], [`Permit::settle`], [`Meter`] |
+//! | move the ceiling while running | [`Admission::with_feed`], [`Admission::reconfigure`] |
+//! | see who is flooding | [`Admission::snapshot`] |
+
+#![forbid(unsafe_code)]
+#![warn(missing_docs, missing_debug_implementations)]
+
+mod admission;
+#[cfg(feature = "http")]
+mod http;
+mod layer;
+mod name;
+mod policy;
+mod rejection;
+mod revision;
+mod scheduler;
+mod telemetry;
+mod ticket;
+mod weight;
+
+pub use crate::admission::{
+    Acquire, Admission, Meter, PartitionSnapshot, Permit, SlotGuard, Snapshot, TenantSnapshot,
+};
+#[cfg(feature = "http")]
+pub use crate::http::{
+    ExtensionExtractor, HeaderExtractor, HttpAdmission, HttpAdmissionLayer, HttpResponseFuture,
+    Refund, ResponseBody,
+};
+pub use crate::layer::{Extractor, FairAdmission, FairAdmissionLayer, OnResponse, ResponseFuture};
+pub use crate::policy::{
+    Charge, Fallback, PartitionPolicy, Policy, PolicyBuilder, PolicyError, ProfilePolicy,
+    TenantPolicy,
+};
+pub use crate::rejection::{Reason, Rejection};
+pub use crate::revision::{CapacityRevision, FeedState};
+pub use crate::ticket::{Class, Ticket};

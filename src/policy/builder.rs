@@ -1,0 +1,143 @@
+//! Collects a policy's fields, and validates them as a whole.
+
+use std::sync::Arc;
+
+use super::partition::{Settings, settings_methods};
+use super::{
+    Charge, Declared, Limits, PartitionPolicy, Policy, PolicyError, ProfilePolicy, Rules,
+    TenantPolicy, valid_weight,
+};
+use crate::name::Name;
+
+/// Builds a [`Policy`]. Declaring a name again replaces the earlier declaration.
+#[derive(Clone, Debug, Default)]
+#[must_use = "call `build` to get the policy"]
+pub struct PolicyBuilder {
+    name: Option<Name>,
+    charge: Charge,
+    settings: Settings,
+    partitions: Declared<PartitionPolicy>,
+    default_partition: Option<Name>,
+    refuse_unknown_partitions: bool,
+    tenants: Declared<TenantPolicy>,
+    groups: Declared<f64>,
+    profiles: Declared<ProfilePolicy>,
+    other_weight: Option<f64>,
+}
+
+impl PolicyBuilder {
+    /// Sets how many requests may run at once, in a policy without partitions. Zero pauses dispatch.
+    pub fn capacity(mut self, slots: usize) -> Self {
+        self.settings.capacity = Some(slots);
+        self
+    }
+
+    settings_methods!();
+
+    /// Sets what tenants share. Default: [`Charge::SlotTime`].
+    pub fn charge(mut self, charge: Charge) -> Self {
+        self.charge = charge;
+        self
+    }
+
+    /// Gives a tenant its own terms. The first 32 also get their own metric label.
+    pub fn tenant(mut self, name: impl AsRef<str>, policy: TenantPolicy) -> Self {
+        self.tenants.insert(Name::new(name.as_ref()), policy);
+        self
+    }
+
+    /// Declares a group and its weight. Its tenants divide one share between them.
+    /// A group that only tickets name has weight 1.
+    pub fn group(mut self, name: impl AsRef<str>, weight: f64) -> Self {
+        self.groups.insert(Name::new(name.as_ref()), weight);
+        self
+    }
+
+    /// Puts every tenant that the policy names neither itself nor by its group into one group of
+    /// this weight, so that making up new ids gains nothing.
+    pub fn other_weight(mut self, weight: f64) -> Self {
+        self.other_weight = Some(weight);
+        self
+    }
+
+    /// Declares a profile. Tickets that name an undeclared one share the default profile.
+    pub fn profile(mut self, name: impl AsRef<str>, policy: ProfilePolicy) -> Self {
+        self.profiles.insert(Name::new(name.as_ref()), policy);
+        self
+    }
+
+    /// Declares a partition.
+    pub fn partition(mut self, name: impl AsRef<str>, policy: PartitionPolicy) -> Self {
+        self.partitions.insert(Name::new(name.as_ref()), policy);
+        self
+    }
+
+    /// Sets the partition for tickets that name none, or an unknown one. Default: the first declared.
+    pub fn default_partition(mut self, name: impl AsRef<str>) -> Self {
+        self.default_partition = Some(Name::new(name.as_ref()));
+        self
+    }
+
+    /// Sets whether a ticket that names an undeclared partition is rejected with
+    /// [`UnknownPartition`](crate::Reason::UnknownPartition). Default: `false`.
+    pub fn refuse_unknown_partitions(mut self, refuse: bool) -> Self {
+        self.refuse_unknown_partitions = refuse;
+        self
+    }
+
+    /// Sets the `admission` label on every metric, which tells apart the admissions of one
+    /// process. Default: `default`.
+    pub fn name(mut self, name: impl AsRef<str>) -> Self {
+        self.name = Some(Name::new(name.as_ref()));
+        self
+    }
+
+    /// Validates the policy.
+    ///
+    /// # Errors
+    ///
+    /// If any field is invalid. The error names the first.
+    pub fn build(self) -> Result<Policy, PolicyError> {
+        let partitions = self.limits()?;
+        let groups = self.groups.validate("group", |path, weight| valid_weight(path, *weight))?;
+        let default_partition = self.default_partition.as_ref().map_or(Ok(0), |name| {
+            let unknown = || {
+                PolicyError::new("default_partition", format!("{name:?}"), "a declared partition")
+            };
+            self.partitions.position(name).ok_or_else(unknown)
+        })?;
+        if self.name.as_ref().is_some_and(|name| name.as_str().is_empty()) {
+            return Err(PolicyError::new("name", "\"\"", "at least one character"));
+        }
+        let rules = Rules {
+            name: self.name.unwrap_or_else(|| Name::new("default")),
+            charge: self.charge,
+            partitions,
+            declares_partitions: !self.partitions.is_empty(),
+            default_partition,
+            refuse_unknown_partitions: self.refuse_unknown_partitions,
+            tenants: self
+                .tenants
+                .validate("tenant", |path, tenant| tenant.validate(path, &groups))?,
+            groups,
+            profiles: self.profiles.validate("profile", |path, profile| profile.validate(path))?,
+            other_weight: self
+                .other_weight
+                .map(|weight| valid_weight("other_weight", weight))
+                .transpose()?,
+        };
+        Ok(Policy { rules: Arc::new(rules) })
+    }
+
+    fn limits(&self) -> Result<Declared<Limits>, PolicyError> {
+        self.settings.validate("")?;
+        let mut limits = self.partitions.validate("partition", |path, partition| {
+            partition.settings.validate(&format!("{path}."))?;
+            partition.settings.inherit(&self.settings)
+        })?;
+        if limits.is_empty() {
+            limits.insert(Name::new("default"), self.settings.inherit(&self.settings)?);
+        }
+        Ok(limits)
+    }
+}

@@ -1,0 +1,87 @@
+//! The operator's rules: builders that take anything, and the validated data that they build.
+
+mod builder;
+mod declared;
+mod error;
+mod partition;
+mod profile;
+mod tenant;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use builder::PolicyBuilder;
+pub(crate) use declared::Declared;
+pub use error::PolicyError;
+pub(crate) use partition::Limits;
+pub use partition::{Fallback, PartitionPolicy};
+pub use profile::ProfilePolicy;
+pub(crate) use profile::WeightTable;
+pub use tenant::TenantPolicy;
+pub(crate) use tenant::Terms;
+
+use crate::name::Name;
+use crate::weight::Weight;
+
+/// What tenants share fairly.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Charge {
+    /// The time for which a request holds its slot, times its ticket's cost. It accrues while the
+    /// request runs, so slow requests cannot crowd out fast ones.
+    #[default]
+    SlotTime,
+    /// The ticket's cost, such as tokens: charged provisionally at dispatch, and replaced when
+    /// the permit is [settled](crate::Permit::settle).
+    Cost,
+}
+
+/// A validated set of rules for an [`Admission`](crate::Admission). Clones share their data.
+///
+/// ```
+/// use tower_fair_admission::{Policy, TenantPolicy};
+///
+/// let policy = Policy::builder()
+///     .capacity(64)
+///     .tenant("acme", TenantPolicy::new().weight(3.0))
+///     .build()?;
+/// # Ok::<(), tower_fair_admission::PolicyError>(())
+/// ```
+#[derive(Clone, PartialEq)]
+pub struct Policy {
+    pub(crate) rules: Arc<Rules>,
+}
+
+impl Policy {
+    /// Starts a policy. It needs a [capacity](PolicyBuilder::capacity) or a
+    /// [partition](PolicyBuilder::partition); all else has a default.
+    pub fn builder() -> PolicyBuilder {
+        PolicyBuilder::default()
+    }
+}
+
+impl fmt::Debug for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.rules.fmt(f)
+    }
+}
+
+/// A policy with every default filled in.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Rules {
+    pub(crate) name: Name,
+    pub(crate) charge: Charge,
+    /// Never empty: a policy that declares none has one implicit pool.
+    pub(crate) partitions: Declared<Limits>,
+    pub(crate) declares_partitions: bool,
+    pub(crate) default_partition: u32,
+    pub(crate) refuse_unknown_partitions: bool,
+    pub(crate) tenants: Declared<Terms>,
+    pub(crate) groups: Declared<Weight>,
+    pub(crate) profiles: Declared<WeightTable>,
+    pub(crate) other_weight: Option<Weight>,
+}
+
+fn valid_weight(field: impl fmt::Display, value: f64) -> Result<Weight, PolicyError> {
+    Weight::checked(value).ok_or_else(|| PolicyError::new(field, value, Weight::ALLOWED))
+}

@@ -1,0 +1,359 @@
+//! Hierarchical weighted fair queueing.
+//!
+//! A [`Tree`] is a forest of levels. Each level orders its members by service per weight; a member
+//! is a leaf, or a branch with a level of its own. Every operation on a leaf is repeated on the
+//! branch above it, so groups and tenants follow the same rules.
+//!
+//! A key in a heap is a lower bound. Keys grow as time passes, and only the one on top is ever
+//! brought up to date; whatever can lower a key re-keys it at once.
+
+mod level;
+mod share;
+
+use level::VirtualClock;
+use share::{Share, Virtual};
+
+use super::store::{Arena, Heap, Id, Positions};
+use crate::policy::Charge;
+use crate::weight::Weight;
+
+/// What it takes to price service at this moment. Times are contended microseconds.
+#[derive(Clone, Copy)]
+pub(super) struct Tariff {
+    pub(super) charge: Charge,
+    pub(super) now: u64,
+    /// When the current spell of contention began. Older debts are void.
+    pub(super) era: u64,
+    /// Service taken while nobody waits is not charged.
+    pub(super) contended: bool,
+    pub(super) typical_hold: u64,
+}
+
+/// A change to what a leaf owes, in work.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Adjustment {
+    pub(super) load_removed: u64,
+    pub(super) charged: u128,
+    pub(super) refunded: u128,
+}
+
+/// For the leaf and the branch above it, whether a request began without debt.
+#[derive(Clone, Copy, Default)]
+pub(super) struct OnCredit([bool; 2]);
+
+/// Equal keys are served in the order in which they were set.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Turn {
+    key: Virtual,
+    order: u64,
+}
+
+pub(super) struct Level<T> {
+    clock: VirtualClock,
+    ready: Heap<Turn, Node<T>>,
+    branch: Option<Id<Node<T>>>,
+    members: u32,
+}
+
+pub(super) struct Node<T> {
+    share: Share,
+    level: Id<Level<T>>,
+    /// Whether it is in its level's heap: it has a request that could be dispatched.
+    ready: bool,
+    role: Role<T>,
+}
+
+enum Role<T> {
+    Leaf(T),
+    Branch(Id<Level<T>>),
+}
+
+impl<T> Node<T> {
+    fn is_active(&self) -> bool {
+        self.ready || self.share.running > 0
+    }
+}
+
+pub(super) struct Tree<T> {
+    nodes: Arena<Node<T>>,
+    levels: Arena<Level<T>>,
+    positions: Positions,
+    last_order: u64,
+    /// Virtual time is near the end of its range: time to [`restart`](Self::restart).
+    pub(super) exhausted: bool,
+}
+
+impl<T> Tree<T> {
+    pub(super) fn new() -> Self {
+        Self {
+            nodes: Arena::default(),
+            levels: Arena::default(),
+            positions: Positions::default(),
+            last_order: 0,
+            exhausted: false,
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub(super) fn add_root(&mut self) -> Id<Level<T>> {
+        self.levels.insert(Level {
+            clock: VirtualClock::default(),
+            ready: Heap::default(),
+            branch: None,
+            members: 0,
+        })
+    }
+
+    /// Adds a branch to `root`, and returns the level beneath it.
+    pub(super) fn add_branch(&mut self, root: Id<Level<T>>, weight: Weight) -> Id<Level<T>> {
+        let below = self.add_root();
+        self.levels[below].branch = Some(self.add(root, weight, Role::Branch(below)));
+        below
+    }
+
+    pub(super) fn add_leaf(&mut self, level: Id<Level<T>>, weight: Weight, leaf: T) -> Id<Node<T>> {
+        self.add(level, weight, Role::Leaf(leaf))
+    }
+
+    fn add(&mut self, level: Id<Level<T>>, weight: Weight, role: Role<T>) -> Id<Node<T>> {
+        self.levels[level].members += 1;
+        self.nodes.insert(Node { share: Share::new(weight), level, ready: false, role })
+    }
+
+    /// Removes an inactive leaf, and the branch above it if that was its last. Returns whether
+    /// a branch went too.
+    pub(super) fn remove(&mut self, id: Id<Node<T>>) -> bool {
+        let level = self.nodes.remove(id).level;
+        self.levels[level].members -= 1;
+        let Level { members: 0, branch: Some(branch), .. } = self.levels[level] else {
+            return false;
+        };
+        self.levels.remove(level);
+        self.remove(branch);
+        true
+    }
+
+    pub(super) fn is_empty(&self, level: Id<Level<T>>) -> bool {
+        self.levels[level].members == 0
+    }
+
+    pub(super) fn branch_of(&self, level: Id<Level<T>>) -> Option<Id<Node<T>>> {
+        self.levels[level].branch
+    }
+
+    pub(super) fn is_running(&self, id: Id<Node<T>>) -> bool {
+        self.nodes[id].share.running > 0
+    }
+
+    /// The leaf has a request to dispatch, of `own_size` where that is known.
+    pub(super) fn set_ready(&mut self, leaf: Id<Node<T>>, own_size: Option<u64>, tariff: &Tariff) {
+        let mut next = Some(leaf);
+        while let Some(id) = next.filter(|&id| !self.nodes[id].ready) {
+            let node = &mut self.nodes[id];
+            let level = &mut self.levels[node.level];
+            if !node.is_active() {
+                level.clock.activate(node.share.weight);
+            }
+            node.ready = true;
+            node.share.sync(tariff);
+            level.clock.join(&mut node.share, own_size, tariff);
+            self.last_order += 1;
+            let turn = Turn { key: node.share.key(tariff), order: self.last_order };
+            level.ready.push(&mut self.positions, id, turn);
+            next = level.branch;
+        }
+    }
+
+    /// The leaf, which was ready, has no request to dispatch.
+    pub(super) fn clear_ready(&mut self, leaf: Id<Node<T>>) {
+        let mut next = Some(leaf);
+        while let Some(id) = next {
+            let node = &mut self.nodes[id];
+            let level = &mut self.levels[node.level];
+            node.ready = false;
+            if !node.is_active() {
+                level.clock.deactivate(node.share.weight);
+            }
+            level.ready.remove(&mut self.positions, id);
+            next = level.branch.filter(|_| level.ready.is_empty());
+        }
+    }
+
+    /// The ready leaf under `root` whose turn it is.
+    pub(super) fn pick(&mut self, root: Id<Level<T>>, tariff: &Tariff) -> Option<Id<Node<T>>> {
+        let mut level = root;
+        loop {
+            let (turn, id) = self.levels[level].ready.peek()?;
+            let node = &mut self.nodes[id];
+            node.share.sync(tariff);
+            let key = node.share.key(tariff);
+            match node.role {
+                _ if key > turn.key => self.rekey(id, key),
+                Role::Leaf(_) => return Some(id),
+                Role::Branch(below) => level = below,
+            }
+        }
+    }
+
+    fn rekey(&mut self, id: Id<Node<T>>, key: Virtual) {
+        self.last_order += 1;
+        let turn = Turn { key, order: self.last_order };
+        self.levels[self.nodes[id].level].ready.update(&mut self.positions, id, turn);
+    }
+
+    /// Keeps the stored key a lower bound. An unchanged key goes behind its equals, so that
+    /// requests that cost nothing still take turns.
+    #[inline]
+    fn rekey_if_lower(&mut self, id: Id<Node<T>>, tariff: &Tariff) {
+        let node = &self.nodes[id];
+        if node.ready {
+            let key = node.share.key(tariff);
+            if key <= self.levels[node.level].ready.key(&self.positions, id).key {
+                self.rekey(id, key);
+            }
+        }
+    }
+
+    /// A request of the leaf takes a slot. A leaf that it waited in must still be ready.
+    #[inline]
+    pub(super) fn start(&mut self, leaf: Id<Node<T>>, cost: u64, tariff: &Tariff) -> OnCredit {
+        let mut on_credit = OnCredit::default();
+        let mut next = Some(leaf);
+        for on_credit in &mut on_credit.0 {
+            let Some(id) = next else { break };
+            let node = &mut self.nodes[id];
+            let level = &mut self.levels[node.level];
+            if !node.is_active() {
+                level.clock.activate(node.share.weight);
+            }
+            node.share.sync(tariff);
+            if tariff.contended {
+                if !node.ready {
+                    level.clock.join(&mut node.share, None, tariff);
+                }
+                // Service out of turn says nothing about where the others stand.
+                if level.ready.peek().is_none_or(|(_, first)| first == id) {
+                    self.exhausted |= level.clock.serve(&mut node.share, tariff);
+                }
+                *on_credit = node.share.tag <= node.share.joined_at;
+            }
+            node.share.running += 1;
+            node.share.load += cost;
+            next = level.branch;
+        }
+        on_credit
+    }
+
+    /// Changes what a running request owes.
+    pub(super) fn adjust(&mut self, leaf: Id<Node<T>>, change: Adjustment, tariff: &Tariff) {
+        let mut next = Some(leaf);
+        while let Some(id) = next {
+            let node = &mut self.nodes[id];
+            apply(&mut node.share, change, tariff);
+            next = self.levels[node.level].branch;
+            self.rekey_if_lower(id, tariff);
+        }
+    }
+
+    /// A request gives up its slot, with a last `change`, having cost `work` in all.
+    #[inline]
+    pub(super) fn finish(
+        &mut self,
+        leaf: Id<Node<T>>,
+        change: Adjustment,
+        work: u128,
+        on_credit: OnCredit,
+        tariff: &Tariff,
+    ) {
+        let mut next = Some(leaf);
+        for on_credit in on_credit.0 {
+            let Some(id) = next else { break };
+            let node = &mut self.nodes[id];
+            let level = &mut self.levels[node.level];
+            apply(&mut node.share, change, tariff);
+            if tariff.contended && work > 0 {
+                level.clock.finish(&mut node.share, work, on_credit, tariff);
+            }
+            node.share.running -= 1;
+            if !node.is_active() {
+                level.clock.deactivate(node.share.weight);
+            }
+            next = level.branch;
+            self.rekey_if_lower(id, tariff);
+        }
+    }
+
+    /// Service from now on counts at the new weight; the debt so far stays as it is.
+    pub(super) fn set_weight(&mut self, id: Id<Node<T>>, weight: Weight, tariff: &Tariff) {
+        let node = &mut self.nodes[id];
+        if node.share.weight == weight {
+            return;
+        }
+        node.share.sync(tariff);
+        if node.is_active() {
+            let clock = &mut self.levels[node.level].clock;
+            clock.deactivate(node.share.weight);
+            clock.activate(weight);
+        }
+        node.share.weight = weight;
+        self.rekey_if_lower(id, tariff);
+    }
+
+    /// The debt, in work, that removing this leaf would cancel.
+    pub(super) fn debt(&mut self, id: Id<Node<T>>, tariff: &Tariff) -> f64 {
+        let node = &mut self.nodes[id];
+        let level = &mut self.levels[node.level];
+        node.share.sync(tariff);
+        let own = level.clock.debt(&node.share, tariff);
+        match level.branch.filter(|_| level.members == 1) {
+            Some(branch) => own.max(self.debt(branch, tariff)),
+            None => own,
+        }
+    }
+
+    /// Prepares for a new era that begins while leaves are ready. This visits them all, but takes
+    /// both extreme costs and extreme weights, for weeks, to be needed.
+    pub(super) fn restart(&mut self) {
+        self.exhausted = false;
+        for level in self.levels.values_mut() {
+            level.ready.map_keys(&mut self.positions, |turn| Turn { key: 0, ..turn });
+        }
+    }
+}
+
+#[inline]
+fn apply(share: &mut Share, change: Adjustment, tariff: &Tariff) {
+    share.sync(tariff);
+    share.load -= change.load_removed;
+    if tariff.contended {
+        share.add(change.charged);
+    }
+    if change.refunded > 0 {
+        share.subtract(change.refunded);
+    }
+}
+
+impl<T> std::ops::Index<Id<Node<T>>> for Tree<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, id: Id<Node<T>>) -> &T {
+        match &self.nodes[id].role {
+            Role::Leaf(leaf) => leaf,
+            Role::Branch(_) => unreachable!("only leaves are indexed"),
+        }
+    }
+}
+
+impl<T> std::ops::IndexMut<Id<Node<T>>> for Tree<T> {
+    #[inline]
+    fn index_mut(&mut self, id: Id<Node<T>>) -> &mut T {
+        match &mut self.nodes[id].role {
+            Role::Leaf(leaf) => leaf,
+            Role::Branch(_) => unreachable!("only leaves are indexed"),
+        }
+    }
+}

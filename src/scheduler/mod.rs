@@ -1,0 +1,194 @@
+//! Every queueing and fairness decision for one partition.
+//!
+//! The scheduler reads no clock, takes no lock and wakes nobody: time comes in as an argument and
+//! decisions go out as [`Events`]. Each operation is bracketed by [`begin`](Scheduler::begin) and
+//! [`end`](Scheduler::end), and between operations no slot is free while a request waits.
+//!
+//! A request goes `arrive` → (`displace`, `queue`) → `dispatch` → `outcome` → `slots`; the other
+//! files hold the structures that those use.
+
+mod arrive;
+mod backlog;
+mod deadlines;
+mod dispatch;
+mod displace;
+mod event;
+mod fair;
+mod flows;
+mod lanes;
+mod outcome;
+mod queue;
+mod recent;
+mod request;
+mod slots;
+mod store;
+mod survey;
+mod tenants;
+mod terms;
+mod time;
+
+use std::sync::Arc;
+
+pub(crate) use event::{Claim, Event, Events, Kind, Tags};
+pub(crate) use request::{RequestId, RequestRef};
+pub(crate) use slots::Outcome;
+pub(crate) use survey::Cursor;
+pub(crate) use time::Time;
+
+use self::backlog::Backlog;
+use self::deadlines::Deadlines;
+use self::dispatch::Promotions;
+use self::fair::{Tariff, Tree};
+use self::flows::{Flow, Group};
+use self::lanes::{LaneKey, Lanes};
+use self::recent::{Period, Rejections};
+use self::request::Request;
+use self::store::{Arena, List, Table};
+use self::tenants::Tenant;
+use self::time::Clock;
+use crate::policy::{Limits, Rules};
+use crate::ticket::PerClass;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Occupancy {
+    pub(crate) in_flight: usize,
+    pub(crate) queued: usize,
+}
+
+pub(crate) struct Scheduler {
+    rules: Arc<Rules>,
+    limits: Limits,
+    policy_version: u32,
+    /// The smaller of the static capacity and the adaptive ceiling.
+    ceiling: usize,
+    closed: bool,
+    clock: Clock,
+
+    in_flight: usize,
+    queued: usize,
+    waiting_tenants: usize,
+    classes: PerClass<Occupancy>,
+    promotions: Promotions,
+
+    requests: Arena<Request>,
+    deadlines: Deadlines,
+    tenants: Table<Tenant>,
+    /// Tenants with nothing queued or in flight, the longest idle first.
+    idle: List<Tenant>,
+    groups: Table<Group>,
+    lanes: Lanes,
+    tree: Tree<Flow>,
+    backlog: Backlog,
+    rejections: Rejections,
+    jitter: fastrand::Rng,
+}
+
+impl Scheduler {
+    /// `seed` keys the hashing of names, so it must be secret.
+    pub(crate) fn new(rules: Arc<Rules>, limits: Limits, seed: u64) -> Self {
+        let mut tree = Tree::new();
+        Self {
+            policy_version: 0,
+            ceiling: limits.capacity,
+            closed: false,
+            clock: Clock::default(),
+            in_flight: 0,
+            queued: 0,
+            waiting_tenants: 0,
+            classes: PerClass::default(),
+            promotions: Promotions::new(),
+            requests: Arena::default(),
+            deadlines: Deadlines::new(),
+            tenants: Table::new(seed),
+            idle: List::default(),
+            groups: Table::new(seed),
+            lanes: Lanes::new(&rules, &mut tree),
+            tree,
+            backlog: Backlog::default(),
+            rejections: Rejections::default(),
+            // Clients see the jitter, so it gets only a part of the secret.
+            jitter: fastrand::Rng::with_seed(seed >> 48),
+            rules,
+            limits,
+        }
+    }
+
+    /// Starts an operation, asking for the time only if it could matter.
+    #[inline]
+    pub(crate) fn begin(&mut self, now: impl FnOnce() -> Time, out: &mut Events) {
+        if self.clock.is_due() || self.queued > 0 || self.in_flight + 1 >= self.ceiling {
+            self.begin_at(now(), out);
+        }
+    }
+
+    /// Starts an operation at a known time.
+    pub(crate) fn begin_at(&mut self, now: Time, out: &mut Events) {
+        self.clock.advance(now, self.queued > 0);
+        self.expire(out);
+    }
+
+    /// Ends an operation. Tenants are forgotten only here and on adding one, so that no id that an
+    /// operation holds goes stale under it.
+    #[inline]
+    pub(crate) fn end(&mut self) {
+        if self.is_overfull(0) {
+            self.forget_step();
+        }
+    }
+
+    /// Puts a new policy in force, and returns the old one. Follow it with
+    /// [`reweigh_step`](Self::reweigh_step), and then [`set_adaptive_ceiling`](Self::set_adaptive_ceiling)
+    /// to use any new capacity under the new weights.
+    pub(crate) fn reconfigure(&mut self, rules: Arc<Rules>, limits: Limits) -> Arc<Rules> {
+        self.lanes.declare(&rules, &mut self.tree);
+        self.ceiling = self.ceiling.min(limits.capacity);
+        self.limits = limits;
+        self.policy_version = self.policy_version.wrapping_add(1);
+        std::mem::replace(&mut self.rules, rules)
+    }
+
+    pub(crate) fn set_adaptive_ceiling(&mut self, adaptive: Option<usize>, out: &mut Events) {
+        self.ceiling = self.limits.capacity.min(adaptive.unwrap_or(usize::MAX));
+        self.dispatch(out);
+    }
+
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    pub(crate) fn ceiling(&self) -> usize {
+        self.ceiling
+    }
+
+    pub(crate) fn classes(&self) -> PerClass<Occupancy> {
+        self.classes
+    }
+
+    pub(crate) fn is_drained(&self) -> bool {
+        self.in_flight == 0 && self.queued == 0
+    }
+
+    pub(crate) fn tracked_tenants(&self) -> usize {
+        self.tenants.items.len()
+    }
+
+    /// No request expires before this.
+    pub(crate) fn next_deadline(&self) -> Time {
+        self.deadlines.soonest()
+    }
+
+    fn period(&self) -> Period {
+        Period::of(self.clock.now)
+    }
+
+    #[inline]
+    fn tariff(&self, lane: LaneKey) -> Tariff {
+        Tariff {
+            charge: self.rules.charge,
+            now: self.clock.contended_time(),
+            era: self.clock.era(),
+            contended: self.queued > 0,
+            typical_hold: self.lanes[lane].typical_hold as i64 as u64,
+        }
+    }
+}

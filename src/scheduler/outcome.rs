@@ -1,0 +1,153 @@
+//! How waiting ends: a request is collected, cancelled, or rejected after it was taken in.
+
+use std::time::Duration;
+
+use super::Scheduler;
+use super::event::{Claim, Event, Events, Kind};
+use super::flows::Flow;
+use super::lanes::LaneKey;
+use super::queue::Exit;
+use super::request::{Request, RequestId, RequestRef, Running, Stage};
+use super::tenants::TenantId;
+use crate::rejection::{Reason, Verdict};
+
+/// With jitter of up to half as much again, advice stays within 1 to 60 seconds.
+const RETRY_SECONDS: (f32, f32) = (1.0, 40.0);
+
+impl Scheduler {
+    /// The request's outcome, if it has one. After `Ok` the owner must `release` the request;
+    /// after `Err` it is gone.
+    #[inline]
+    pub(crate) fn poll(
+        &mut self,
+        id: RequestId,
+        out: &mut Events,
+    ) -> Option<Result<RequestRef, Verdict>> {
+        let request = &mut self.requests[id];
+        match request.stage {
+            Stage::Waiting { .. } | Stage::Running(_) => None,
+            Stage::Rejected(verdict) => {
+                self.requests.remove(id);
+                Some(Err(verdict))
+            }
+            Stage::Granted { at } => {
+                let waited = at.since(request.arrival);
+                self.deadlines.remove(&mut self.requests, id);
+                Some(Ok(self.collect(id, waited, out)))
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn collect(
+        &mut self,
+        id: RequestId,
+        waited: Duration,
+        out: &mut Events,
+    ) -> RequestRef {
+        let request = &mut self.requests[id];
+        request.stage = Stage::Running(Running { metered: 0, concluded: false, holders: 1 });
+        let Request { flow, cost, arrival, .. } = *request;
+        let recent = &mut self.tenants.items[self.tree[flow].tenant].recent;
+        recent.admitted += 1.0;
+        recent.waited_seconds += waited.as_secs_f32();
+        out.push(Event {
+            kind: Kind::Admitted { waited, cost },
+            tags: self.tags(flow),
+            wake: None,
+        });
+        RequestRef { id, arrival }
+    }
+
+    /// The owner gives up a request that it has not polled to an outcome.
+    pub(crate) fn cancel(&mut self, id: RequestId, out: &mut Events) {
+        if let Some(from) = self.withdraw(id) {
+            out.push(Event {
+                kind: Kind::Cancelled { from },
+                tags: self.tags(self.requests[id].flow),
+                wake: None,
+            });
+        }
+        self.requests.remove(id);
+        self.dispatch(out);
+    }
+
+    /// Releases whatever a request holds that has not begun to run, and says what that was.
+    fn withdraw(&mut self, id: RequestId) -> Option<Claim> {
+        self.deadlines.remove(&mut self.requests, id);
+        match self.requests[id].stage {
+            Stage::Waiting { .. } => {
+                self.dequeue(id, Exit::Unserved);
+                Some(Claim::Place)
+            }
+            Stage::Granted { .. } => {
+                self.vacate_slot(id);
+                Some(Claim::Slot)
+            }
+            Stage::Running(_) | Stage::Rejected(_) => None,
+        }
+    }
+
+    pub(super) fn reject(&mut self, id: RequestId, reason: Reason, out: &mut Events) {
+        let Some(from) = self.withdraw(id) else { return };
+        let flow = self.requests[id].flow;
+        let Flow { tenant, lane, .. } = self.tree[flow];
+        self.requests[id].stage = Stage::Rejected(self.verdict(reason, Some(tenant), lane));
+        let name = &self.tenants.items[tenant].name;
+        self.rejections.count(self.tenants.hash(name), name, self.period());
+        out.push(Event {
+            kind: Kind::Rejected { from, reason },
+            tags: self.tags(flow),
+            wake: Some(id),
+        });
+    }
+
+    /// Rejects what is past its deadline, and hands on the slots of grants that nobody collected.
+    #[inline]
+    pub(super) fn expire(&mut self, out: &mut Events) {
+        let mut any = false;
+        while let Some(id) = self.deadlines.due(&mut self.requests, self.clock.now) {
+            self.reject(id, Reason::TimedOut, out);
+            any = true;
+        }
+        if any {
+            self.dispatch(out);
+        }
+    }
+
+    /// Rejects every waiting request, and all that arrive from now on.
+    pub(crate) fn close(&mut self, out: &mut Events) {
+        self.closed = true;
+        for index in 0..self.requests.span() {
+            let waiting = self
+                .requests
+                .id_at(index)
+                .filter(|&id| matches!(self.requests[id].stage, Stage::Waiting { .. }));
+            if let Some(id) = waiting {
+                self.reject(id, Reason::Closed, out);
+            }
+        }
+    }
+
+    /// Advises coming back when the tenant's backlog should have drained.
+    pub(super) fn verdict(
+        &mut self,
+        reason: Reason,
+        tenant: Option<TenantId>,
+        lane: LaneKey,
+    ) -> Verdict {
+        if !reason.is_retryable() {
+            return Verdict::permanent(reason);
+        }
+        let tenant = tenant.map(|id| &self.tenants.items[id]);
+        let (queued, in_flight) = tenant.map_or((0, 0), |tenant| (tenant.queued, tenant.in_flight));
+        let own_hold =
+            tenant.map(|tenant| tenant.recent.hold_micros).filter(|&micros| micros > 0.0);
+        let hold = own_hold.unwrap_or(self.lanes[lane].typical_hold as f32) / 1e6;
+        let equal_share = self.ceiling as f32 / self.waiting_tenants.max(1) as f32;
+        let seconds = (queued + 1) as f32 * hold / equal_share.max(in_flight as f32);
+        let seconds =
+            seconds.clamp(RETRY_SECONDS.0, RETRY_SECONDS.1) * (1.0 + self.jitter.f32() / 2.0);
+        Verdict { reason, retry_after_millis: (seconds * 1000.0) as u16 }
+    }
+}

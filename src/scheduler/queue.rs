@@ -1,0 +1,96 @@
+//! Entering and leaving the queue. Every claim that waiting makes is made and released here.
+
+use super::Scheduler;
+use super::backlog::PileId;
+use super::flows::{Flow, FlowId, GroupId};
+use super::request::{Request, RequestId, Stage};
+use super::store::Links;
+use super::tenants::TenantId;
+use crate::policy::Charge;
+use crate::ticket::Class;
+
+/// Why a request leaves the queue.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Exit {
+    Dispatched,
+    Unserved,
+}
+
+impl Scheduler {
+    pub(super) fn enqueue(&mut self, id: RequestId) {
+        let request = &mut self.requests[id];
+        request.stage = Stage::Waiting { in_flow: Links::NONE };
+        let Request { flow, class, cost, arrival, .. } = *request;
+        let Flow { tenant, lane, pile, .. } = self.tree[flow];
+
+        self.queued += 1;
+        self.classes[class].queued += 1;
+        self.waiting_tenants += usize::from(self.tenants.items[tenant].queued == 0);
+        self.tenants.items[tenant].queued += 1;
+        self.lanes[lane].arrivals.push_back(arrival);
+        self.tree[flow].queue.push(&mut self.requests, Request::in_flow, id);
+        let pile = pile.unwrap_or_else(|| {
+            let own_size = (self.rules.charge == Charge::Cost).then_some(cost);
+            self.tree.set_ready(flow, own_size, &self.tariff(lane));
+            self.join_pile(flow)
+        });
+        self.backlog.add(pile);
+    }
+
+    /// The caller gives the request its next stage.
+    pub(super) fn dequeue(&mut self, id: RequestId, exit: Exit) {
+        let Request { flow, class, .. } = self.requests[id];
+        let Flow { tenant, lane, pile, .. } = self.tree[flow];
+
+        self.queued -= 1;
+        self.classes[class].queued -= 1;
+        self.tenants.items[tenant].queued -= 1;
+        self.waiting_tenants -= usize::from(self.tenants.items[tenant].queued == 0);
+        match exit {
+            Exit::Dispatched => self.lanes[lane].arrivals.pop_front(),
+            Exit::Unserved => self.lanes[lane].arrivals.pop_back(),
+        };
+        self.tree[flow].queue.remove(&mut self.requests, Request::in_flow, id);
+        if self.tree[flow].queue.first.is_none() {
+            self.tree[flow].pile = None;
+            self.tree.clear_ready(flow);
+        }
+        if let Some(pile) = pile {
+            self.backlog.subtract(pile);
+            self.backlog.close_if_empty(pile);
+        }
+        self.enter_idle(tenant);
+    }
+
+    pub(super) fn pile_of(
+        &self,
+        tenant: TenantId,
+        class: Class,
+        group: Option<GroupId>,
+    ) -> Option<PileId> {
+        let flows = self.flows(tenant).map(|flow| &self.tree[flow]);
+        flows
+            .filter(|flow| flow.lane.class == class && flow.group == group)
+            .find_map(|flow| flow.pile)
+    }
+
+    fn join_pile(&mut self, flow: FlowId) -> PileId {
+        let Flow { tenant, lane, group, .. } = self.tree[flow];
+        let pile = self.pile_of(tenant, lane.class, group).unwrap_or_else(|| {
+            let group = group.map(|group| self.group_pile(group, lane.class));
+            let owner = &self.tenants.items[tenant];
+            let weight = self.tenant_weight(&owner.name, owner.standing, None);
+            self.backlog.open(tenant, lane.class, group, weight)
+        });
+        *self.tree[flow].pile.insert(pile)
+    }
+
+    fn group_pile(&mut self, id: GroupId, class: Class) -> PileId {
+        self.groups.items[id].piles[class].unwrap_or_else(|| {
+            let pile = self
+                .backlog
+                .open_group(class, self.group_weight(&self.groups.items[id].name, None));
+            *self.groups.items[id].piles[class].insert(pile)
+        })
+    }
+}

@@ -1,0 +1,67 @@
+//! One request, from its arrival until its future or permit lets go of it.
+
+use super::deadlines::Filed;
+use super::fair::OnCredit;
+use super::flows::FlowId;
+use super::store::{Id, Links};
+use super::time::Time;
+use crate::rejection::Verdict;
+use crate::ticket::Class;
+
+/// Valid for as long as its owner, a future or a permit, has not given it up.
+pub(crate) type RequestId = Id<Request>;
+
+/// Refers to a request without owning it, and to nothing once that request has ended.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RequestRef {
+    pub(crate) id: RequestId,
+    pub(super) arrival: Time,
+}
+
+pub(crate) struct Request {
+    pub(super) stage: Stage,
+    /// Meaningless once the request is rejected, since the flow may then be forgotten.
+    pub(super) flow: FlowId,
+    pub(super) class: Class,
+    pub(super) cost: u64,
+    /// Unique among the partition's requests.
+    pub(super) arrival: Time,
+    pub(super) deadline: Time,
+    pub(super) filed: Filed,
+    pub(super) in_deadlines: Links<Self>,
+    /// The contended time at dispatch.
+    pub(super) started: u64,
+    pub(super) on_credit: OnCredit,
+    pub(super) promoted: bool,
+}
+
+pub(super) enum Stage {
+    Waiting {
+        in_flow: Links<Request>,
+    },
+    /// It has a slot that its future has not collected yet. `at` is zero if it never waited.
+    Granted {
+        at: Time,
+    },
+    Running(Running),
+    /// It holds nothing, and its future has yet to learn why.
+    Rejected(Verdict),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Running {
+    /// The cost metered so far, or the final cost once `concluded`.
+    pub(super) metered: u64,
+    pub(super) concluded: bool,
+    /// The permit and its guards.
+    pub(super) holders: u32,
+}
+
+impl Request {
+    pub(super) fn in_flow(&mut self) -> &mut Links<Self> {
+        match &mut self.stage {
+            Stage::Waiting { in_flow } => in_flow,
+            _ => unreachable!("only waiting requests are in a flow's queue"),
+        }
+    }
+}

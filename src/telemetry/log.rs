@@ -1,0 +1,37 @@
+//! Tracing events. Tenant ids appear at debug level only, and names are always escaped.
+
+use crate::name::Name;
+use crate::rejection::Rejection;
+use crate::revision::FeedState;
+
+const TARGET: &str = "tower_fair_admission";
+
+pub(crate) fn rejected(rejection: &Rejection) {
+    tracing::debug!(
+        target: TARGET,
+        tenant = ?rejection.tenant,
+        partition = ?rejection.partition,
+        reason = rejection.reason().as_str(),
+        "request rejected",
+    );
+}
+
+pub(crate) fn ceiling_changed(partition: &Name, ceiling: usize) {
+    tracing::debug!(target: TARGET, ?partition, ceiling, "ceiling changed");
+}
+
+pub(crate) fn ceiling_lapsed(partition: &Name, cause: FeedState, ceiling: usize) {
+    tracing::warn!(target: TARGET, ?partition, ?cause, ceiling, "the feed has no ceiling; using the fallback");
+}
+
+pub(crate) fn ceiling_restored(partition: &Name, ceiling: usize) {
+    tracing::info!(target: TARGET, ?partition, ceiling, "the feed has a ceiling again");
+}
+
+pub(crate) fn reconfigured(admission: &Name) {
+    tracing::info!(target: TARGET, ?admission, "policy replaced");
+}
+
+pub(crate) fn closed(admission: &Name) {
+    tracing::info!(target: TARGET, ?admission, "admission closed");
+}

@@ -1,0 +1,57 @@
+//! The name, unit and description of each metric.
+
+use metrics::{Counter, Gauge, Histogram, Label, Unit};
+
+pub(super) struct Metric {
+    name: &'static str,
+    unit: Unit,
+    description: &'static str,
+}
+
+impl Metric {
+    pub(super) fn counter(&self, labels: Vec<Label>) -> Counter {
+        metrics::describe_counter!(self.name, self.unit, self.description);
+        metrics::counter!(self.name, labels)
+    }
+
+    pub(super) fn gauge(&self, labels: Vec<Label>) -> Gauge {
+        metrics::describe_gauge!(self.name, self.unit, self.description);
+        metrics::gauge!(self.name, labels)
+    }
+
+    pub(super) fn histogram(&self, labels: Vec<Label>) -> Histogram {
+        metrics::describe_histogram!(self.name, self.unit, self.description);
+        metrics::histogram!(self.name, labels)
+    }
+}
+
+macro_rules! define {
+    ($($constant:ident = $name:literal, $unit:ident, $description:literal;)*) => {$(
+        pub(super) const $constant: Metric =
+            Metric { name: concat!("fair_admission_", $name), unit: Unit::$unit, description: $description };
+    )*};
+}
+
+define! {
+    ADMITTED = "admitted_total", Count, "Requests that were given a permit.";
+    REJECTED = "rejected_total", Count, "Requests that were rejected, by reason.";
+    CANCELLED = "cancelled_total", Count, "Requests that were dropped before they had an outcome.";
+    EXEMPT = "exempt_total", Count, "Requests that bypassed admission.";
+    UNKNOWN_PARTITION = "unknown_partition_total", Count, "Tickets that named an undeclared partition.";
+    DISPLACEMENTS = "displacements_total", Count, "Waiting requests that lost their place to another.";
+    PROMOTIONS = "promotions_total", Count, "Dispatches of a starved class ahead of a higher one.";
+    QUEUE_WAIT = "queue_wait_seconds", Seconds, "How long admitted requests waited for a slot.";
+    QUEUED = "queued", Count, "Requests waiting for a slot.";
+    IN_FLIGHT = "in_flight", Count, "Requests holding a slot.";
+    PROVISIONAL_COST = "provisional_cost_total", Count, "The cost on the tickets of admitted requests.";
+    SETTLED_COST = "settled_cost_total", Count, "The final cost of requests, such as tokens.";
+    REFUNDS = "refunds_total", Count, "Requests whose provisional charge was erased.";
+    TENANT_ADMITTED = "tenant_admitted_total", Count, "Requests that were given a permit, by tenant.";
+    TENANT_REJECTED = "tenant_rejected_total", Count, "Requests that were rejected, by tenant.";
+    TENANT_SETTLED_COST = "tenant_settled_cost_total", Count, "The final cost of requests, by tenant.";
+    CAPACITY = "capacity", Count, "The static capacity, in slots.";
+    CEILING = "ceiling", Count, "The ceiling in force, in slots.";
+    ADAPTIVE_CEILING = "adaptive_ceiling", Count, "The last ceiling from the capacity feed, in slots.";
+    ADAPTIVE_CEILING_TIMESTAMP = "adaptive_ceiling_timestamp_seconds", Seconds, "When the feed last set the ceiling, in Unix time.";
+    CEILING_LAPSED = "ceiling_lapsed", Count, "1 while the feed has no ceiling and the fallback applies.";
+}

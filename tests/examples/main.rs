@@ -1,0 +1,125 @@
+//! Runs the code of each example, over real sockets where it serves any.
+
+#![allow(dead_code, reason = "each example's `main` is left out")]
+
+#[path = "../../examples/axum_server.rs"]
+mod axum_server;
+#[path = "../support/client.rs"]
+mod client;
+#[path = "../../examples/hyper_server.rs"]
+mod hyper_server;
+#[path = "../../examples/job_runner.rs"]
+mod job_runner;
+#[path = "../../examples/noisy_neighbor/main.rs"]
+mod noisy_neighbor;
+#[path = "../support/mod.rs"]
+mod support;
+#[path = "../../examples/tonic_server.rs"]
+mod tonic_server;
+
+use client::{get, listen, text};
+use support::{counts, eventually, metric_sum, secs};
+use tokio::sync::{oneshot, watch};
+use tonic::Code;
+use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
+use tower_fair_admission::CapacityRevision;
+
+#[tokio::test]
+async fn noisy_neighbor_serves_quiet_tenants_only_with_fair_admission() {
+    use noisy_neighbor::{behind_fair_admission, behind_tower, flood, serve};
+    let quiet_lost = async |app| {
+        let outcomes = flood::run(serve(app).await.unwrap(), 8, secs(1.0)).await.unwrap();
+        assert!(
+            outcomes[4..].iter().any(|noisy| noisy.latencies.len() < noisy.sent),
+            "no overload"
+        );
+        outcomes[..4].iter().map(|quiet| quiet.sent - quiet.latencies.len()).sum::<usize>()
+    };
+    assert!(quiet_lost(behind_tower()).await > 0);
+    assert_eq!(quiet_lost(behind_fair_admission().unwrap()).await, 0);
+}
+
+#[tokio::test]
+async fn axum_server_streams_reports_and_shuts_down_gracefully() {
+    let ((listener, address), (stop, stopped)) = (listen().await, oneshot::channel::<()>());
+    let server = tokio::spawn(axum_server::serve(listener, stopped));
+    let metric =
+        async |name| metric_sum(&text(get(address, "/metrics", None).await).await, name, &[]);
+    assert_eq!(get(address, "/", None).await.status(), 403);
+
+    let streams =
+        futures::future::join_all((0..4).map(|_| get(address, "/stream", Some("hog")))).await;
+    let waiting = tokio::spawn(get(address, "/", Some("late")));
+    assert_eq!(text(get(address, "/health", None).await).await, "ok\n");
+    while metric("queued").await == 0.0 {
+        assert!(!waiting.is_finished(), "the streams held no slots");
+    }
+    assert_eq!(metric("in_flight").await, 4.0);
+
+    stop.send(()).unwrap();
+    assert_eq!(waiting.await.unwrap().status(), 503);
+    for stream in streams {
+        assert_eq!(text(stream).await.lines().count(), 10);
+    }
+    server.await.unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn hyper_server_follows_its_feed() {
+    let (ceilings, feed) = watch::channel(CapacityRevision::new().with_ceiling("api", 0));
+    let (admission, (listener, address)) = (hyper_server::admission(feed).unwrap(), listen().await);
+    tokio::spawn(hyper_server::serve(listener, admission.clone()));
+
+    let response = tokio::spawn(get(address, "/", Some("acme")));
+    eventually("the request waits", || counts(&admission) == (0, 1)).await;
+    ceilings.send_modify(|revision| revision.set_ceiling("api", 1));
+    assert_eq!(text(response.await.unwrap()).await, "hello\n");
+}
+
+#[tokio::test]
+async fn tonic_server_holds_slots_for_streams_and_gives_clients_the_right_status() {
+    let (admission, (listener, address)) = (tonic_server::admission().unwrap(), listen().await);
+    tokio::spawn(tonic_server::serve(listener, admission.clone()));
+    let channel = tonic::transport::Endpoint::new(format!("http://{address}"))
+        .unwrap()
+        .connect()
+        .await
+        .unwrap();
+    let mut client = HealthClient::new(channel);
+    let request = |tenant: &str| {
+        let mut request = tonic::Request::new(HealthCheckRequest::default());
+        request.metadata_mut().insert("x-tenant", tenant.parse().unwrap());
+        request
+    };
+    client.check(request("acme")).await.unwrap();
+    assert_eq!(client.check(request("")).await.unwrap_err().code(), Code::PermissionDenied);
+
+    let mut streams = Vec::new();
+    for _ in 0..4 {
+        streams.push(client.watch(request("hog")).await.unwrap().into_inner());
+    }
+    streams[0].message().await.unwrap().unwrap();
+    let check = |tenant| {
+        let (mut client, request) = (client.clone(), request(tenant));
+        tokio::spawn(async move { client.check(request).await })
+    };
+    let waiting: Vec<_> = (0..8).map(|_| check("hog")).collect();
+    eventually("eight calls wait", || counts(&admission) == (4, 8)).await;
+    let full = check("hog").await.unwrap().unwrap_err();
+    assert_eq!((full.code(), full.message()), (Code::ResourceExhausted, "tenant_queue_full"));
+    assert!(full.metadata().contains_key("grpc-retry-pushback-ms"));
+
+    streams.pop();
+    for call in waiting {
+        call.await.unwrap().unwrap();
+    }
+    admission.close();
+    assert_eq!(check("acme").await.unwrap().unwrap_err().code(), Code::Unavailable);
+}
+
+#[tokio::test(start_paused = true)]
+async fn job_runner_does_not_make_a_small_tenant_wait_for_a_large_backlog() {
+    let order = job_runner::run(&[("a-large", 2_000), ("b-small", 20)]).await.unwrap();
+    assert_eq!(order.len(), 2_020);
+    assert!(order.iter().rposition(|&tenant| tenant == "b-small").unwrap() < 60);
+}

@@ -1,0 +1,6 @@
+//! Shares and waits under simulated load: seeded, on the paused clock, through the public API.
+
+mod scenarios;
+#[path = "../support/mod.rs"]
+mod support;
+mod workload;

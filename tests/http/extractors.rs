@@ -1,0 +1,88 @@
+//! The built-in extractors.
+
+use http::{HeaderName, Request};
+use tower_fair_admission::{Class, ExtensionExtractor, Extractor, HeaderExtractor, Ticket};
+
+use crate::{TENANT, request};
+
+fn everything() -> HeaderExtractor {
+    let name = HeaderName::from_static;
+    HeaderExtractor::new(TENANT)
+        .class(name("class"))
+        .partition(name("partition"))
+        .profile(name("profile"))
+        .group(name("group"))
+        .cost(name("cost"))
+}
+
+#[test]
+fn only_the_given_headers_are_trusted() {
+    let request = request(&[
+        ("class", "bulk"),
+        ("partition", "a"),
+        ("profile", "b"),
+        ("group", "c"),
+        ("cost", " 12 "),
+    ]);
+    let full =
+        Ticket::new("acme").class(Class::Bulk).partition("a").profile("b").group("c").cost(12);
+    assert_eq!(everything().extract(&request), Some(full));
+    assert_eq!(HeaderExtractor::new(TENANT).extract(&request), Some(Ticket::new("acme")));
+}
+
+#[test]
+fn class_names_are_read_leniently_but_system_must_be_allowed() {
+    for (given, class) in [
+        (" InterActive\t", Class::Interactive),
+        ("urgent", Class::Default),
+        ("", Class::Default),
+        ("system", Class::Default),
+    ] {
+        assert_eq!(
+            everything().extract(&request(&[("class", given)])),
+            Some(Ticket::new("acme").class(class))
+        );
+    }
+    let allowed = everything().allow_system().extract(&request(&[("class", "SYSTEM")]));
+    assert_eq!(allowed, Some(Ticket::new("acme").class(Class::System)));
+}
+
+#[test]
+fn odd_optional_headers_are_ignored_or_clamped() {
+    let odd =
+        request(&[("class", "bulk"), ("class", "interactive"), ("group", " "), ("cost", "-3")]);
+    assert_eq!(everything().extract(&odd), Some(Ticket::new("acme")));
+    let huge = request(&[("cost", &"9".repeat(40))]);
+    assert_eq!(everything().extract(&huge), Some(Ticket::new("acme").cost(u64::MAX)));
+}
+
+#[test]
+fn a_doubtful_tenant_is_refused_and_a_missing_one_may_be_anonymous() {
+    let with = |values: &[&[u8]]| {
+        values
+            .iter()
+            .fold(Request::get("/"), |request, &value| request.header(TENANT, value))
+            .body(())
+            .unwrap()
+    };
+    let (strict, lenient) =
+        (HeaderExtractor::new(TENANT), HeaderExtractor::new(TENANT).anonymous("guest"));
+    for missing in [with(&[]), with(&[b" "])] {
+        assert_eq!(
+            (strict.extract(&missing), lenient.extract(&missing)),
+            (None, Some(Ticket::new("guest")))
+        );
+    }
+    for doubtful in [with(&[b"forged", b"real"]), with(&[b"\xff"])] {
+        assert_eq!(lenient.extract(&doubtful), None);
+    }
+    assert_eq!(strict.extract(&with(&["münchen".as_bytes()])), Some(Ticket::new("münchen")));
+}
+
+#[test]
+fn a_ticket_can_come_from_earlier_middleware() {
+    let (mut request, ticket) = (request(&[]), Ticket::new("from auth").cost(3));
+    assert_eq!(ExtensionExtractor::new().extract(&request), None);
+    request.extensions_mut().insert(ticket.clone());
+    assert_eq!(ExtensionExtractor::new().extract(&request), Some(ticket));
+}

@@ -1,0 +1,14 @@
+//! Each rule of admission, one step at a time, through the public API.
+
+mod capacity;
+mod charging;
+mod layer;
+mod lifecycle;
+mod order;
+mod policy;
+mod queueing;
+mod reconfigure;
+#[path = "../support/mod.rs"]
+mod support;
+mod telemetry;
+mod tenants;

@@ -1,0 +1,116 @@
+//! Which tenants are remembered, and what the snapshot says of them.
+
+use tokio::time::sleep;
+use tower_fair_admission::{Charge, Class, Ticket};
+
+use crate::support::{Line, admission, assert_near, count, policy, roomy, secs};
+
+#[tokio::test(start_paused = true)]
+async fn idle_tenants_are_bounded_and_forgotten_after_about_a_minute() {
+    let admission = admission(policy(2));
+    let _live = admission.try_acquire(Ticket::new("live")).unwrap();
+    for n in 0..70_000 {
+        drop(admission.try_acquire(Ticket::new(n.to_string())).unwrap());
+    }
+    sleep(secs(60.0)).await;
+    assert_eq!(admission.snapshot().tracked_tenants(), 65_536);
+    sleep(secs(10.0)).await;
+    assert_eq!(admission.snapshot().tracked_tenants(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_debtor_outlasts_both_idleness_and_a_flood_of_ids() {
+    for debtor in [Ticket::new("debtor"), Ticket::new("debtor").group("g")] {
+        let mut line = Line::blocked(roomy(1).charge(Charge::Cost).max_tracked_tenants(8));
+        line.send(1, debtor.clone().cost(100_000));
+        line.send(2500, Ticket::new("rival"));
+        line.serve(2);
+        for n in 0..100 {
+            line.send_as("one-shot", Ticket::new(n.to_string()).cost(20));
+            while line.serve(1) != ["one-shot"] {}
+            assert!(line.admission.snapshot().tracked_tenants() <= 8);
+        }
+        sleep(secs(600.0)).await;
+        line.admission.snapshot();
+        line.send(1, debtor);
+        assert_eq!(count(&line.serve(1000), "debtor"), 0);
+    }
+}
+
+#[test]
+fn long_ids_that_differ_only_at_the_end_are_different_tenants() {
+    let mut line = Line::blocked(policy(1).max_queued_requests_per_tenant(1));
+    for end in ["a", "b"] {
+        line.send(1, Ticket::new("x".repeat(65_536) + end));
+    }
+    line.expect_rejected(&[]);
+}
+
+#[test]
+fn a_tenant_gains_from_at_most_64_made_up_groups() {
+    let mut line = Line::blocked(roomy(1).charge(Charge::Cost));
+    (0..1000).for_each(|n| line.send(1, Ticket::new("minter").group(n.to_string())));
+    line.send(10, Ticket::new("rival"));
+    assert_eq!(count(&line.serve(70), "rival"), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_snapshot_finds_the_top_tenants_by_each_measure() {
+    let mut line = Line::new(policy(5).charge(Charge::Cost).max_queued_requests_per_tenant(7));
+    for n in 0..3000 {
+        drop(line.admission.try_acquire(Ticket::new(format!("crowd-{n}"))));
+    }
+    line.admission.try_acquire(Ticket::new("spender")).unwrap().settle(9000);
+    line.send(5, Ticket::new("holder").class(Class::Bulk));
+    line.send(9, Ticket::new("queuer"));
+    for n in 0..2000 {
+        line.admission
+            .try_acquire(Ticket::new(if n % 2 == 0 { "knocker".into() } else { n.to_string() }))
+            .unwrap_err();
+    }
+
+    let snapshot = line.admission.snapshot();
+    let partition = &snapshot.partitions()[0];
+    assert_eq!(
+        (partition.class_in_flight(Class::Bulk), partition.class_queued(Class::Default)),
+        (5, 7)
+    );
+    let top = partition.top_tenants();
+    assert!(top.len() <= 40);
+    let rows: Vec<_> = top[..3]
+        .iter()
+        .map(|t| (t.name(), t.in_flight(), t.queued(), t.recent_rejections()))
+        .collect();
+    assert_eq!(rows, [("queuer", 0, 7, 2), ("holder", 5, 0, 0), ("knocker", 0, 0, 1000)]);
+    assert_near(
+        top.iter().find(|tenant| tenant.name() == "spender").unwrap().recent_share(),
+        0.75,
+        1e-6,
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn recent_figures_count_running_requests_and_fade() {
+    let mut line = Line::new(policy(4).queue_budget(1));
+    line.send(3, Ticket::new("big"));
+    line.send(2, Ticket::new("small"));
+    line.send(8, Ticket::new("big"));
+    line.running();
+    sleep(secs(8.0)).await;
+    line.drop_one("big");
+    line.running();
+    let row = |name| {
+        let snapshot = line.admission.snapshot();
+        snapshot.partitions()[0]
+            .top_tenants()
+            .iter()
+            .find(|tenant| tenant.name() == name)
+            .unwrap()
+            .clone()
+    };
+    assert_near(row("big").recent_share(), 0.75, 1e-3);
+    assert_near(row("small").recent_wait().as_secs_f64(), 4.0, 1e-3);
+    assert_eq!(row("big").recent_rejections(), 8);
+    sleep(secs(20.0)).await;
+    assert_eq!(row("big").recent_rejections(), 2);
+}

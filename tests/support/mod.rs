@@ -1,0 +1,199 @@
+//! Helpers for tests that step an admission by hand.
+
+#![allow(dead_code, reason = "each test binary uses its own part")]
+
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use tower_fair_admission::{Acquire, Admission, Permit, Policy, PolicyBuilder, Reason, Ticket};
+
+pub fn secs(seconds: f64) -> Duration {
+    Duration::from_secs_f64(seconds)
+}
+
+/// The default policy, but with no queue timeout.
+pub fn policy(capacity: usize) -> PolicyBuilder {
+    Policy::builder().capacity(capacity).queue_timeout(Duration::MAX)
+}
+
+/// As `policy`, with room for any number to wait.
+pub fn roomy(capacity: usize) -> PolicyBuilder {
+    policy(capacity).queue_budget(usize::MAX).max_queued_requests_per_tenant(usize::MAX)
+}
+
+pub fn admission(policy: PolicyBuilder) -> Admission {
+    Admission::new(policy.build().unwrap())
+}
+
+pub fn poll_once<F: Future + ?Sized>(future: Pin<&mut F>) -> Poll<F::Output> {
+    future.poll(&mut Context::from_waker(Waker::noop()))
+}
+
+/// How many are in flight, and how many queued.
+pub fn counts(admission: &Admission) -> (usize, usize) {
+    let snapshot = admission.snapshot();
+    (snapshot.in_flight(), snapshot.queued())
+}
+
+/// Lets spawned tasks run. On the paused clock, this returns only once they are all idle.
+pub async fn settle() {
+    tokio::time::sleep(Duration::from_millis(1)).await;
+}
+
+/// Waits on the real clock for something that a server does in its own time.
+pub async fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    for _ in 0..4000 {
+        if holds() {
+            return;
+        }
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+    panic!("never happened: {what}");
+}
+
+#[track_caller]
+pub fn assert_near(actual: f64, expected: f64, tolerance: f64) {
+    assert!(
+        (actual - expected).abs() <= expected * tolerance,
+        "{actual} is not within {tolerance} of {expected}"
+    );
+}
+
+/// Labelled requests in the order of their arrival.
+pub struct Line {
+    pub admission: Admission,
+    waiting: Vec<(String, Pin<Box<Acquire>>)>,
+    granted: Vec<(String, Permit)>,
+    rejected: Vec<(String, Reason)>,
+}
+
+impl Line {
+    pub fn new(policy: PolicyBuilder) -> Self {
+        Self::of(admission(policy))
+    }
+
+    pub fn of(admission: Admission) -> Self {
+        Self { admission, waiting: Vec::new(), granted: Vec::new(), rejected: Vec::new() }
+    }
+
+    /// A line whose first slot is held by the tenant `blocker`, until `serve` or `take` frees it.
+    pub fn blocked(policy: PolicyBuilder) -> Self {
+        let mut line = Self::new(policy);
+        line.send(1, Ticket::new("blocker"));
+        line.poll();
+        line
+    }
+
+    /// Sends `count` requests, labelled with their tenant.
+    pub fn send(&mut self, count: usize, ticket: Ticket) {
+        for _ in 0..count {
+            self.send_as(ticket.tenant(), ticket.clone());
+        }
+    }
+
+    pub fn send_as(&mut self, label: &str, ticket: Ticket) {
+        self.waiting.push((label.to_owned(), Box::pin(self.admission.acquire(ticket))));
+    }
+
+    fn poll(&mut self) {
+        self.waiting.retain_mut(|(label, future)| {
+            match poll_once(future.as_mut()) {
+                Poll::Pending => return true,
+                Poll::Ready(Ok(permit)) => self.granted.push((label.clone(), permit)),
+                Poll::Ready(Err(rejection)) => {
+                    self.rejected.push((label.clone(), rejection.reason()))
+                }
+            }
+            false
+        });
+    }
+
+    /// The oldest permit.
+    #[track_caller]
+    pub fn take(&mut self) -> (String, Permit) {
+        self.poll();
+        assert!(!self.granted.is_empty(), "nothing is running");
+        self.granted.remove(0)
+    }
+
+    /// Ends the oldest running request `count` times, and returns who got the slot each time.
+    #[track_caller]
+    pub fn serve(&mut self, count: usize) -> Vec<String> {
+        let mut order = Vec::new();
+        for _ in 0..count {
+            drop(self.take());
+            order.push(self.running().pop().expect("nobody took the slot"));
+        }
+        order
+    }
+
+    /// The labels of the requests that hold a slot, oldest first.
+    pub fn running(&mut self) -> Vec<String> {
+        self.poll();
+        self.granted.iter().map(|(label, _)| label.clone()).collect()
+    }
+
+    /// Drops the oldest request with this label, running or else waiting.
+    #[track_caller]
+    pub fn drop_one(&mut self, label: &str) {
+        self.poll();
+        match self.granted.iter().position(|(other, _)| other == label) {
+            Some(position) => drop(self.granted.remove(position)),
+            None => drop(
+                self.waiting
+                    .remove(self.waiting.iter().position(|(other, _)| other == label).unwrap()),
+            ),
+        }
+    }
+
+    /// Asserts which requests were rejected since the last call, in the order of their arrival.
+    #[track_caller]
+    pub fn expect_rejected(&mut self, expected: &[(&str, Reason)]) {
+        self.poll();
+        let rejected = std::mem::take(&mut self.rejected);
+        let rejected: Vec<_> =
+            rejected.iter().map(|(label, reason)| (label.as_str(), *reason)).collect();
+        assert_eq!(rejected, expected);
+    }
+}
+
+pub fn count(order: &[String], label: &str) -> usize {
+    order.iter().filter(|other| *other == label).count()
+}
+
+/// A Prometheus recorder for the current thread, until this is dropped.
+pub struct Metrics {
+    handle: PrometheusHandle,
+    _guard: metrics::LocalRecorderGuard<'static>,
+}
+
+impl Metrics {
+    pub fn install() -> Self {
+        let recorder = Box::leak(Box::new(PrometheusBuilder::new().build_recorder()));
+        Self { handle: recorder.handle(), _guard: metrics::set_default_local_recorder(recorder) }
+    }
+
+    pub fn text(&self) -> String {
+        self.handle.render()
+    }
+
+    #[track_caller]
+    pub fn sum(&self, name: &str, labels: &[&str]) -> f64 {
+        metric_sum(&self.text(), name, labels)
+    }
+}
+
+/// Adds up the series of `fair_admission_<name>` that have all of `labels`, given as `key=value`.
+#[track_caller]
+pub fn metric_sum(text: &str, name: &str, labels: &[&str]) -> f64 {
+    let start = format!("fair_admission_{name}{{");
+    let has =
+        |line: &str, label: &str| line.contains(&format!("{}\"", label.replacen('=', "=\"", 1)));
+    let lines = text
+        .lines()
+        .filter(|line| line.starts_with(&start) && labels.iter().all(|label| has(line, label)));
+    let values = lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
+    values.reduce(|a, b| a + b).unwrap_or_else(|| panic!("no series {name} {labels:?} in:\n{text}"))
+}
