@@ -64,3 +64,7 @@ pub use crate::policy::{
 pub use crate::rejection::{Reason, Rejection};
 pub use crate::revision::{CapacityRevision, FeedState};
 pub use crate::ticket::{Class, Ticket};
+
+#[cfg(all(doctest, feature = "http"))]
+#[doc = include_str!("../README.md")]
+struct Readme;

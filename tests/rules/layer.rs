@@ -90,7 +90,10 @@ async fn readiness_reserves_nothing_and_inner_limits_keep_working() {
         let results = join_all((0..6).map(|_| service.clone().oneshot("acme"))).await;
         assert!(results.iter().all(Result::is_ok) && start.elapsed() >= secs(at_least));
     }
-    let work = service_fn(async |_| Ok::<_, Infallible>(tokio::time::sleep(secs(1.0)).await));
+    let work = service_fn(async |_| {
+        tokio::time::sleep(secs(1.0)).await;
+        Ok::<_, Infallible>(())
+    });
     exercise(ServiceBuilder::new().concurrency_limit(1).service(work), 6.0).await;
     exercise(ServiceBuilder::new().buffer(1).service(work), 3.0).await;
     exercise(ServiceBuilder::new().buffer(1).rate_limit(1, secs(10.0)).service(work), 50.0).await;
@@ -103,8 +106,10 @@ async fn a_panic_in_the_handler_or_the_extractor_frees_everything() {
         assert_ne!(*name, "bad extractor");
         Ticket::new(name)
     };
-    let handler =
-        service_fn(async |name: &str| Ok::<_, Infallible>(assert_ne!(name, "bad handler")));
+    let handler = service_fn(async |name: &str| {
+        assert_ne!(name, "bad handler");
+        Ok::<_, Infallible>(())
+    });
     let service = FairAdmissionLayer::new(admission.clone(), extractor).layer(handler);
     for name in ["bad extractor", "bad handler"] {
         assert!(
