@@ -1,3 +1,202 @@
-pub(super) fn now() -> tokio::time::Instant {
-    tokio::time::Instant::now()
+//! Races, explored by loom over the real admission code. A lost wake-up shows as a deadlock.
+
+use std::cell::Cell;
+use std::pin::pin;
+use std::sync::{Arc, LazyLock};
+use std::task::{Context, Waker};
+use std::time::Duration;
+
+use loom::future::block_on;
+use loom::thread;
+use tokio::time::Instant;
+
+use super::feed::Feed;
+use super::roster::Roster;
+use crate::{
+    Admission, CapacityRevision, Charge, PartitionPolicy, Policy, PolicyBuilder, Reason,
+    TenantPolicy, Ticket,
+};
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+thread_local! {
+    /// Loom runs all the threads of a model on one real thread, so they share this.
+    static ELAPSED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+}
+
+pub(super) fn now() -> Instant {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    *START + ELAPSED.get()
+}
+
+fn pool(capacity: usize) -> PolicyBuilder {
+    Policy::builder().partition("pool", PartitionPolicy::new(capacity)).charge(Charge::Cost)
+}
+
+fn ticket() -> Ticket {
+    Ticket::new("acme")
+}
+
+fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> thread::JoinHandle<T> {
+    thread::Builder::new().stack_size(1 << 16).spawn(work).unwrap()
+}
+
+/// In flight and queued. The snapshot would take the lock too often to explore.
+fn counts(admission: &Admission) -> (usize, usize) {
+    let classes = admission.shared.routes.find(None).0.locked(|state, _| state.scheduler.classes());
+    (
+        classes.0.iter().map(|class| class.in_flight).sum(),
+        classes.0.iter().map(|class| class.queued).sum(),
+    )
+}
+
+/// Runs `race` under every interleaving, and checks that it ends with nothing held. Returns the
+/// different results that it had, to show that it really was a race.
+fn explore<T: Ord + Send + 'static>(capacity: usize, race: fn(&Admission) -> T) -> Vec<T> {
+    let results = Arc::new(std::sync::Mutex::new(std::collections::BTreeSet::new()));
+    let seen = results.clone();
+    loom::model(move || {
+        let run = spawn(move || {
+            ELAPSED.set(Duration::ZERO);
+            let feed = Feed { revision: CapacityRevision::new(), ended: false };
+            let admission = Admission::start(
+                pool(capacity).build().unwrap(),
+                Arc::new(Roster::new(Some(feed))),
+                None,
+            );
+            let result = race(&admission);
+            assert_eq!(counts(&admission), (0, 0));
+            result
+        });
+        let result = run.join().unwrap();
+        seen.lock().unwrap().insert(result);
+    });
+    std::mem::take(&mut *results.lock().unwrap()).into_iter().collect()
+}
+
+#[test]
+fn grant_against_cancel() {
+    let queued_at_cancel = explore(1, |admission| {
+        let permit = admission.try_acquire(ticket()).unwrap();
+        let (fickle, next) = (admission.acquire(ticket()), admission.acquire(ticket()));
+        let (release, next) =
+            (spawn(move || drop(permit)), spawn(move || drop(block_on(next).unwrap())));
+        let (_, queued) = counts(admission);
+        drop(fickle);
+        release.join().unwrap();
+        next.join().unwrap();
+        queued
+    });
+    assert_eq!(queued_at_cancel, [1, 2]);
+}
+
+#[test]
+fn grant_against_timeout() {
+    let outcomes = explore(1, |admission| {
+        let permit = admission.try_acquire(ticket()).unwrap();
+        let (waiter, partition) =
+            (admission.acquire(ticket()), admission.shared.routes.find(None).0);
+        let release = spawn(move || drop(permit));
+        let timer = spawn(move || {
+            partition.locked(|state, events| {
+                ELAPSED.set(TIMEOUT);
+                state.scheduler.begin_at(partition.now(), events);
+            });
+        });
+        let outcome = block_on(waiter);
+        release.join().unwrap();
+        timer.join().unwrap();
+        assert_eq!(counts(admission), (usize::from(outcome.is_ok()), 0));
+        outcome.map(drop).map_err(|rejection| rejection.reason().as_str())
+    });
+    assert_eq!(outcomes, [Ok(()), Err("timed_out")]);
+}
+
+#[test]
+fn release_against_revision() {
+    let running_at_zero = explore(2, |admission| {
+        let revise = |roster: &Roster, ceiling| {
+            roster.update_feed(|feed| feed.revision.set_ceiling("pool", ceiling))
+        };
+        let roster = admission.shared.roster.clone();
+        revise(&roster, 1);
+        let permit = admission.try_acquire(ticket()).unwrap();
+        let waiters = [admission.acquire(ticket()), admission.acquire(ticket())];
+        let release = spawn(move || drop(permit));
+        revise(&roster, 0);
+        release.join().unwrap();
+        let (running, queued) = counts(admission);
+        assert_eq!(running + queued, 2);
+
+        let raise = spawn(move || revise(&roster, 2));
+        drop(waiters.map(|waiter| block_on(waiter).unwrap()));
+        raise.join().unwrap();
+        running
+    });
+    assert_eq!(running_at_zero, [0, 1]);
+}
+
+#[test]
+fn settle_against_drop() {
+    let rivals_that_went_first = explore(1, |admission| {
+        let permit = admission.try_acquire(ticket().cost(3)).unwrap();
+        let mut own = pin!(admission.acquire(ticket()));
+        let mut rivals: Vec<_> = (0..6).map(|_| admission.acquire(Ticket::new("rival"))).collect();
+        let meter = permit.meter();
+        let settle = spawn(move || meter.settle(1));
+        drop(permit);
+        settle.join().unwrap();
+        while own.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
+            drop(block_on(rivals.remove(0)));
+        }
+        6 - rivals.len()
+    });
+    // Either the settlement or the estimate: never both, and never neither.
+    assert_eq!(rivals_that_went_first, [1, 3]);
+}
+
+#[test]
+fn guard_against_drop() {
+    let guarded = explore(1, |admission| {
+        let permit = admission.try_acquire(ticket()).unwrap();
+        let meter = permit.meter();
+        let release = spawn(move || drop(permit));
+        let guard = meter.guard();
+        release.join().unwrap();
+        assert_eq!(counts(admission).0, usize::from(guard.is_some()));
+        guard.is_some()
+    });
+    assert_eq!(guarded, [false, true]);
+}
+
+#[test]
+fn close_against_acquire() {
+    let admitted = explore(1, |admission| {
+        let closer = admission.clone();
+        let close = spawn(move || {
+            closer.close();
+            block_on(closer.drained());
+        });
+        let (first, second) = (admission.acquire(ticket()), admission.acquire(ticket()));
+        assert_eq!(block_on(second).unwrap_err().reason(), Reason::Closed);
+        let admitted = block_on(first).is_ok();
+        close.join().unwrap();
+        admitted
+    });
+    assert_eq!(admitted, [false, true]);
+}
+
+#[test]
+fn reconfigure_against_acquire() {
+    let had_to_wait = explore(0, |admission| {
+        let operator = admission.clone();
+        let policy = pool(1).tenant("acme", TenantPolicy::new().weight(2.0)).build().unwrap();
+        let reconfigure = spawn(move || operator.reconfigure(policy).unwrap());
+        let waiter = admission.acquire(ticket());
+        let (_, queued) = counts(admission);
+        drop(block_on(waiter).unwrap());
+        reconfigure.join().unwrap();
+        queued == 1
+    });
+    assert_eq!(had_to_wait, [false, true]);
 }

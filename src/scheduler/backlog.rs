@@ -48,6 +48,11 @@ fn height(queued: u32, weight: Weight) -> Height {
 }
 
 impl Backlog {
+    #[cfg(test)]
+    pub(super) fn len(&self) -> usize {
+        self.piles.len()
+    }
+
     pub(super) fn open_group(&mut self, class: Class, weight: Weight) -> PileId {
         self.piles.insert(Pile {
             queued: 0,

@@ -65,10 +65,6 @@ impl Scheduler {
         self.grant(id);
         let kind = Kind::Dispatched { from: Claim::Place, promoted };
         out.push(Event { kind, tags: self.tags(flow), wake: Some(id) });
-        if self.tree.exhausted {
-            self.tree.restart();
-            self.clock.start_era();
-        }
         Some(())
     }
 

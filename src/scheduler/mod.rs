@@ -16,6 +16,8 @@ mod event;
 mod fair;
 mod flows;
 mod lanes;
+#[cfg(test)]
+mod model;
 mod outcome;
 mod queue;
 mod recent;

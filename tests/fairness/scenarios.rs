@@ -93,7 +93,8 @@ fn a_tenant_under_its_share_banks_nothing() {
 #[test]
 fn a_wrong_estimate_gains_and_loses_nothing() {
     for estimate in [1, 20_000] {
-        let declares = |tenant, cost| Source::busy(Ticket::new(tenant).cost(cost)).settles(1000);
+        let declares =
+            |tenant, cost| Source::busy(Ticket::new(tenant).cost(cost)).settles(|_| 1000);
         let served = run(
             policy(16).charge(Charge::Cost),
             100.0..400.0,

@@ -9,7 +9,7 @@ use tokio::task::{LocalSet, spawn_local};
 use tokio::time::{Instant, sleep, sleep_until};
 use tower_fair_admission::{Admission, PolicyBuilder, Ticket};
 
-use crate::support::{admission, secs};
+use crate::support::{admission, paused_runtime, secs};
 
 /// One stream of requests. Times are in seconds.
 #[derive(Clone)]
@@ -21,7 +21,8 @@ pub struct Source {
     hold: f64,
     pause: f64,
     active: Range<f64>,
-    settles: Option<u64>,
+    /// The final cost, given the hold.
+    settles: Option<fn(Duration) -> u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -72,7 +73,7 @@ impl Source {
         Self { active: self.active.start..end, ..self }
     }
 
-    pub fn settles(self, cost: u64) -> Self {
+    pub fn settles(self, cost: fn(Duration) -> u64) -> Self {
         Self { settles: Some(cost), ..self }
     }
 }
@@ -82,6 +83,8 @@ impl Source {
 pub struct Served {
     /// The mean number held.
     pub slots: f64,
+    /// The mean number that its requests would have held, had all been admitted.
+    pub demand: f64,
     pub rejected: usize,
     /// Of the requests admitted, sorted.
     pub waits: Vec<f64>,
@@ -118,14 +121,18 @@ impl Stream {
         let (sent, number) = (self.now(), self.state.borrow().1);
         self.state.borrow_mut().1 += 1;
         let measured = self.window.contains(&sent);
-        let Ok(permit) = self.admission.acquire((self.source.ticket)(number)).await else {
-            self.state.borrow_mut().2.rejected += usize::from(measured);
-            return sleep(secs(self.source.hold / 10.0)).await;
-        };
         // In whole milliseconds, which is what the timer would make of it.
         let hold = Duration::from_millis(
             (self.source.hold * (0.5 + self.random()) * 1000.0).ceil() as u64,
         );
+        if measured {
+            self.state.borrow_mut().2.demand +=
+                hold.as_secs_f64() / (self.window.end - self.window.start);
+        }
+        let Ok(permit) = self.admission.acquire((self.source.ticket)(number)).await else {
+            self.state.borrow_mut().2.rejected += usize::from(measured);
+            return sleep(secs(self.source.hold / 10.0)).await;
+        };
         let (began, Range { start, end }) = (self.now(), self.window.clone());
         {
             let served = &mut self.state.borrow_mut().2;
@@ -135,7 +142,7 @@ impl Stream {
         }
         sleep(hold).await;
         if let Some(cost) = self.source.settles {
-            permit.settle(cost);
+            permit.settle(cost(hold));
         }
     }
 
@@ -172,12 +179,7 @@ pub fn run(
     window: Range<f64>,
     sources: impl IntoIterator<Item = Source>,
 ) -> Vec<Served> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_time()
-        .start_paused(true)
-        .build()
-        .unwrap();
-    LocalSet::new().block_on(&runtime, async {
+    LocalSet::new().block_on(&paused_runtime(), async {
         let (admission, start) = (admission(policy), Instant::now());
         let stream = |(source, seed)| {
             let state = RefCell::new((fastrand::Rng::with_seed(seed), 0, Served::default()));

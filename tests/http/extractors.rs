@@ -5,7 +5,7 @@ use tower_fair_admission::{Class, ExtensionExtractor, Extractor, HeaderExtractor
 
 use crate::{TENANT, request};
 
-fn everything() -> HeaderExtractor {
+pub fn everything() -> HeaderExtractor {
     let name = HeaderName::from_static;
     HeaderExtractor::new(TENANT)
         .class(name("class"))

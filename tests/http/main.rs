@@ -1,5 +1,6 @@
 //! The HTTP form of the layer, in process and on real sockets.
 
+mod bad_input;
 mod bodies;
 #[path = "../support/client.rs"]
 mod client;

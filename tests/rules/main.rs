@@ -1,5 +1,6 @@
 //! Each rule of admission, one step at a time, through the public API.
 
+mod bad_input;
 mod capacity;
 mod charging;
 mod layer;

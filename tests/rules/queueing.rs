@@ -7,7 +7,7 @@ use tokio::time::{Instant, advance, sleep};
 use tower_fair_admission::Reason::{Displaced, QueueFull, TenantQueueFull, TimedOut};
 use tower_fair_admission::{Class, Policy, ProfilePolicy, Ticket};
 
-use crate::support::{Line, admission, counts, policy, poll_once, secs};
+use crate::support::{Line, admission, counts, paused_runtime, policy, poll_once, secs};
 
 #[test]
 fn the_tenant_cap_spans_classes_profiles_and_groups() {
@@ -199,17 +199,11 @@ async fn a_poll_after_the_deadline_sees_it_even_before_the_timer_has_run() {
 
 #[test]
 fn timeouts_do_not_depend_on_the_runtime_that_first_waited() {
-    let runtime = || {
-        tokio::runtime::Builder::new_current_thread()
-            .enable_time()
-            .start_paused(true)
-            .build()
-            .unwrap()
-    };
     let admission = admission(Policy::builder().capacity(0));
-    let (stalled, mut parked) = (runtime(), Box::pin(admission.acquire(Ticket::new("first"))));
+    let (stalled, mut parked) =
+        (paused_runtime(), Box::pin(admission.acquire(Ticket::new("first"))));
     stalled.block_on(async { assert!(poll_once(parked.as_mut()).is_pending()) });
-    let outcome = runtime().block_on(async {
+    let outcome = paused_runtime().block_on(async {
         tokio::time::timeout(secs(40.0), admission.acquire(Ticket::new("second"))).await
     });
     assert_eq!(outcome.unwrap().unwrap_err().reason(), TimedOut);

@@ -7,6 +7,8 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use proptest::strategy::Strategy;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
 use tower_fair_admission::{Acquire, Admission, Permit, Policy, PolicyBuilder, Reason, Ticket};
 
 pub fn secs(seconds: f64) -> Duration {
@@ -157,6 +159,21 @@ impl Line {
             rejected.iter().map(|(label, reason)| (label.as_str(), *reason)).collect();
         assert_eq!(rejected, expected);
     }
+}
+
+/// Checks a property on 256 inputs, the same ones each time.
+pub fn for_all<S: Strategy>(inputs: S, check: impl Fn(S::Value)) {
+    let config =
+        Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+    let result = TestRunner::new(config).run(&inputs, |input| {
+        check(input);
+        Ok(())
+    });
+    result.unwrap_or_else(|failure| panic!("{:.2000}", failure.to_string()));
+}
+
+pub fn paused_runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap()
 }
 
 pub fn count(order: &[String], label: &str) -> usize {

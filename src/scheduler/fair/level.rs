@@ -17,7 +17,7 @@ const WEIGHT_SCALE: f64 = (1 << 20) as f64;
 
 #[derive(Default)]
 pub(super) struct VirtualClock {
-    /// Where a share with neither debt nor credit stands. It never goes back within an era.
+    /// Where a share with neither debt nor credit stands. Within an era, only `shift` moves it back.
     now: Virtual,
     /// The highest tag that was served in its turn.
     served: Virtual,
@@ -26,7 +26,7 @@ pub(super) struct VirtualClock {
     /// The recent size of a request, per weight.
     typical: Virtual,
     /// The summed weight of the shares that wait or run.
-    active_weight: u64,
+    pub(super) active_weight: u64,
     era: u64,
 }
 
@@ -57,8 +57,8 @@ impl VirtualClock {
         share.limit_credit(size.saturating_mul(ALLOWANCE), tariff);
     }
 
-    /// A share is served in its turn. Returns whether virtual time is running out of range.
-    pub(super) fn serve(&mut self, share: &mut Share, tariff: &Tariff) -> bool {
+    /// A share is served in its turn.
+    pub(super) fn serve(&mut self, share: &mut Share, tariff: &Tariff) {
         self.sync(tariff);
         // After a run of large newcomers, small shares could be owed so many requests that every
         // later arrival would be stranded behind them.
@@ -69,7 +69,17 @@ impl VirtualClock {
         share.tag = share.tag.max(self.floor);
         self.served = self.served.max(share.tag);
         self.now = self.now.max(share.tag);
-        self.now > Virtual::MAX / 4
+    }
+
+    /// How far virtual time must be moved back to stay in range, leaving room below it for credit.
+    pub(super) fn excess(&self) -> Virtual {
+        if self.now > Virtual::MAX / 4 { self.now - Virtual::MAX / 8 } else { 0 }
+    }
+
+    pub(super) fn shift(&mut self, back: Virtual) {
+        for point in [&mut self.now, &mut self.served, &mut self.floor] {
+            *point = point.saturating_sub(back);
+        }
     }
 
     /// A request of size `work` has ended. `on_credit` says that its share had no debt at dispatch.

@@ -79,8 +79,6 @@ pub(super) struct Tree<T> {
     levels: Arena<Level<T>>,
     positions: Positions,
     last_order: u64,
-    /// Virtual time is near the end of its range: time to [`restart`](Self::restart).
-    pub(super) exhausted: bool,
 }
 
 impl<T> Tree<T> {
@@ -90,12 +88,16 @@ impl<T> Tree<T> {
             levels: Arena::default(),
             positions: Positions::default(),
             last_order: 0,
-            exhausted: false,
         }
     }
 
     pub(super) fn len(&self) -> usize {
         self.nodes.len()
+    }
+
+    #[cfg(test)]
+    pub(super) fn active_weight(&mut self) -> u64 {
+        self.levels.values_mut().map(|level| level.clock.active_weight).sum()
     }
 
     pub(super) fn add_root(&mut self) -> Id<Level<T>> {
@@ -220,7 +222,7 @@ impl<T> Tree<T> {
     /// A request of the leaf takes a slot. A leaf that it waited in must still be ready.
     #[inline]
     pub(super) fn start(&mut self, leaf: Id<Node<T>>, cost: u64, tariff: &Tariff) -> OnCredit {
-        let mut on_credit = OnCredit::default();
+        let (mut on_credit, mut out_of_range) = (OnCredit::default(), false);
         let mut next = Some(leaf);
         for on_credit in &mut on_credit.0 {
             let Some(id) = next else { break };
@@ -236,13 +238,17 @@ impl<T> Tree<T> {
                 }
                 // Service out of turn says nothing about where the others stand.
                 if level.ready.peek().is_none_or(|(_, first)| first == id) {
-                    self.exhausted |= level.clock.serve(&mut node.share, tariff);
+                    level.clock.serve(&mut node.share, tariff);
+                    out_of_range |= level.clock.excess() > 0;
                 }
                 *on_credit = node.share.tag <= node.share.joined_at;
             }
             node.share.running += 1;
             node.share.load += cost;
             next = level.branch;
+        }
+        if out_of_range {
+            self.rebase();
         }
         on_credit
     }
@@ -314,12 +320,20 @@ impl<T> Tree<T> {
         }
     }
 
-    /// Prepares for a new era that begins while leaves are ready. This visits them all, but takes
-    /// both extreme costs and extreme weights, for weeks, to be needed.
-    pub(super) fn restart(&mut self) {
-        self.exhausted = false;
-        for level in self.levels.values_mut() {
-            level.ready.map_keys(&mut self.positions, |turn| Turn { key: 0, ..turn });
+    /// Moves virtual time back, with every tag, in the levels that are running out of range. This
+    /// visits all nodes, but takes extreme costs and extreme weights together, for weeks, to be needed.
+    #[cold]
+    fn rebase(&mut self) {
+        for node in self.nodes.values_mut() {
+            node.share.shift(self.levels[node.level].clock.excess());
+        }
+        for level in self.levels.values_mut().filter(|level| level.clock.excess() > 0) {
+            let excess = level.clock.excess();
+            level.ready.map_keys(&mut self.positions, |turn| Turn {
+                key: turn.key.saturating_sub(excess),
+                ..turn
+            });
+            level.clock.shift(excess);
         }
     }
 }

@@ -7,8 +7,8 @@ use crate::weight::Weight;
 /// Service per weight, in units of 2^-32.
 ///
 /// The least charge at the greatest weight is 4,295 units, so none is lost. Ten years of 65,536
-/// busy slots at weight 1 come to 2^96. Arithmetic saturates, and before it has to, the tree asks
-/// for a fresh start.
+/// busy slots at weight 1 come to 2^96. Arithmetic saturates, and before it has to, the tree moves
+/// virtual time back.
 pub(super) type Virtual = u128;
 
 pub(super) struct Share {
@@ -55,6 +55,11 @@ impl Share {
 
     pub(super) fn subtract(&mut self, work: u128) {
         self.tag = self.tag.saturating_sub(self.per_weight(work));
+    }
+
+    pub(super) fn shift(&mut self, back: Virtual) {
+        self.tag = self.tag.saturating_sub(back);
+        self.joined_at = self.joined_at.saturating_sub(back);
     }
 
     /// The order of service, least first. What is running counts in advance, or one share would

@@ -1,0 +1,170 @@
+//! Model tests: random operations go to the scheduler, and a naive reference checks each decision.
+//!
+//! `MODEL_CASES` sets how many runs there are, and `MODEL_SEED` which.
+
+mod operations;
+mod reference;
+
+use std::time::Duration;
+
+use proptest::collection::vec;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use self::operations::{Operation, Setup, operation, setup};
+use self::reference::{Reference, Stage};
+use super::{Cursor, Events, Outcome, Scheduler, Time};
+use crate::policy::Charge;
+
+struct Run {
+    scheduler: Scheduler,
+    reference: Reference,
+    charge: Charge,
+    now: Time,
+}
+
+impl Run {
+    fn new(setup: &Setup, charge: Charge) -> Self {
+        let (rules, limits) = setup.build(charge);
+        let reference = Reference::new(rules.clone(), limits.clone());
+        Self { scheduler: Scheduler::new(rules, limits, 7), reference, charge, now: Time::ZERO }
+    }
+
+    /// The position in the reference of the nth request, counting round, whose stage is wanted.
+    fn pick(&self, nth: usize, wanted: impl Fn(Stage) -> bool) -> Option<usize> {
+        let requests = self.reference.requests.iter().enumerate();
+        let found: Vec<_> = requests.filter(|(_, request)| wanted(request.stage)).collect();
+        found.get(nth.checked_rem(found.len())?).map(|&(position, _)| position)
+    }
+
+    fn step(&mut self, operation: &Operation) {
+        if let Operation::Wait(millis) = operation {
+            self.now = self.now.plus(Duration::from_millis(*millis));
+        }
+        let (mut events, mut reading) = (Events::new(), None);
+        self.scheduler.begin(|| *reading.insert(self.now), &mut events);
+        self.reference.begin(reading);
+        self.reference.follow(&std::mem::take(&mut events));
+        self.reference.check_nothing_is_overdue();
+
+        self.apply(operation, &mut events);
+        self.scheduler.end();
+        self.reference.check(&self.scheduler);
+    }
+
+    fn apply(&mut self, operation: &Operation, events: &mut Events) {
+        let is_pending =
+            |stage| matches!(stage, Stage::Waiting | Stage::Granted | Stage::Rejected(_));
+        let target = match *operation {
+            Operation::Poll(nth) | Operation::Cancel(nth) => self.pick(nth, is_pending),
+            Operation::Collect(nth) => self.pick(nth, |stage| stage == Stage::Granted),
+            Operation::Meter(nth, _)
+            | Operation::Conclude(nth, _)
+            | Operation::Hold(nth)
+            | Operation::Release(nth) => self.pick(nth, |stage| stage == Stage::Running),
+            _ => None,
+        };
+        let Self { scheduler, reference, .. } = self;
+        match (operation, target.map(|position| (position, reference.requests[position].id))) {
+            (Operation::Arrive(ticket), _) => {
+                let result = scheduler.arrive(ticket, events);
+                return reference.arrive(ticket, result, events);
+            }
+            (Operation::TryRun(ticket), _) => {
+                reference.try_run(ticket, scheduler.try_run(ticket, events))
+            }
+            (Operation::Adopt(ticket), _) => {
+                reference.adopt(ticket, scheduler.adopt(ticket, events))
+            }
+            (Operation::Poll(_) | Operation::Collect(_), Some((position, id))) => {
+                reference.poll(position, scheduler.poll(id, events))
+            }
+            (Operation::Cancel(_), Some((position, id))) => {
+                scheduler.cancel(id, events);
+                reference.cancel(position);
+            }
+            (&Operation::Meter(_, cost), Some((position, id))) => {
+                scheduler.meter(id, cost);
+                reference.meter(position, cost);
+            }
+            (&Operation::Conclude(_, outcome), Some((position, id))) => {
+                scheduler.conclude(id, outcome, events);
+                reference.conclude(position, outcome);
+            }
+            (Operation::Hold(_), Some((position, id))) => {
+                assert!(scheduler.hold(id));
+                reference.requests[position].holders += 1;
+            }
+            (Operation::Release(_), Some((position, id))) => {
+                scheduler.release(id, events);
+                reference.release(position);
+            }
+            (&Operation::Revise(ceiling), _) => {
+                scheduler.begin_at(self.now, events);
+                reference.begin(Some(self.now));
+                reference.follow(&std::mem::take(events));
+                reference.adaptive_ceiling = ceiling;
+                scheduler.set_adaptive_ceiling(ceiling, events);
+            }
+            (Operation::Reconfigure(setup), _) => {
+                let (rules, limits) = setup.build(self.charge);
+                (reference.rules, reference.limits) = (rules.clone(), limits.clone());
+                scheduler.reconfigure(rules, limits);
+                let mut cursor = Cursor::default();
+                while scheduler.reweigh_step(&mut cursor) {}
+                scheduler.set_adaptive_ceiling(reference.adaptive_ceiling, events);
+            }
+            (Operation::Close, _) => {
+                reference.closed = true;
+                scheduler.close(events);
+            }
+            _ => {}
+        }
+        reference.follow(events);
+    }
+
+    /// Brings every request to its outcome, after which nothing may be left.
+    fn finish(mut self) {
+        self.step(&Operation::Close);
+        while self.pick(0, |stage| stage != Stage::Gone).is_some() {
+            self.step(&Operation::Poll(0));
+            self.step(&Operation::Conclude(0, Outcome::Settled(1)));
+            self.step(&Operation::Release(0));
+        }
+        let scheduler = &mut self.scheduler;
+        scheduler.set_adaptive_ceiling(None, &mut Events::new());
+        scheduler.clock.start_era();
+        scheduler.begin_at(self.now.plus(Duration::from_secs(3600)), &mut Events::new());
+        while scheduler.forget_step() {}
+        assert_eq!(scheduler.next_deadline(), Time::NEVER);
+        let sizes = [
+            scheduler.requests.len(),
+            scheduler.tracked_tenants(),
+            scheduler.groups.items.len(),
+            scheduler.tree.len(),
+            scheduler.backlog.len(),
+        ];
+        assert_eq!(sizes, [0; 5]);
+        assert_eq!((scheduler.waiting_tenants, scheduler.promotions.in_flight), (0, 0));
+        assert_eq!(scheduler.tree.active_weight(), 0);
+    }
+}
+
+#[test]
+fn every_decision_agrees_with_the_naive_reference() {
+    let setting =
+        |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
+    let config = Config {
+        cases: setting("MODEL_CASES", 500) as u32,
+        rng_seed: RngSeed::Fixed(setting("MODEL_SEED", 1)),
+        failure_persistence: None,
+        ..Config::default()
+    };
+    let runs = (setup(), proptest::bool::ANY, vec(operation(), 0..400));
+    let result = TestRunner::new(config).run(&runs, |(setup, by_cost, operations)| {
+        let mut run = Run::new(&setup, if by_cost { Charge::Cost } else { Charge::SlotTime });
+        operations.iter().for_each(|operation| run.step(operation));
+        run.finish();
+        Ok(())
+    });
+    result.unwrap_or_else(|failure| panic!("{failure}"));
+}

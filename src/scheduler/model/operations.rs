@@ -1,0 +1,138 @@
+//! The random inputs. Few names and small limits make collisions and full queues common.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use proptest::option::weighted;
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use crate::policy::{Charge, Limits, Rules};
+use crate::scheduler::Outcome;
+use crate::{Class, Policy, PolicyBuilder, ProfilePolicy, TenantPolicy, Ticket};
+
+/// A number picks among the requests that the operation can apply to.
+#[derive(Clone, Debug)]
+pub(super) enum Operation {
+    Arrive(Ticket),
+    TryRun(Ticket),
+    Adopt(Ticket),
+    Poll(usize),
+    Collect(usize),
+    Cancel(usize),
+    Meter(usize, u64),
+    Conclude(usize, Outcome),
+    Hold(usize),
+    Release(usize),
+    Wait(u64),
+    Revise(Option<usize>),
+    Reconfigure(Box<Setup>),
+    Close,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Setup(PolicyBuilder);
+
+impl Setup {
+    pub(super) fn build(&self, charge: Charge) -> (Arc<Rules>, Limits) {
+        let rules = self.0.clone().charge(charge).build().unwrap().rules;
+        let limits = rules.partitions.at(0).clone();
+        (rules, limits)
+    }
+}
+
+/// Powers of two, so that the reference's arithmetic is exact.
+fn weight() -> impl Strategy<Value = f64> {
+    select(&[0.5, 1.0, 2.0, 4.0])
+}
+
+fn duration() -> impl Strategy<Value = Duration> {
+    prop_oneof![4 => select(&[0, 3, 50, 400, 5000]).prop_map(Duration::from_millis), 2 => Just(Duration::MAX)]
+}
+
+fn cost() -> impl Strategy<Value = u64> {
+    select(&[0, 1, 1, 7, 1000, u64::MAX])
+}
+
+fn ticket() -> impl Strategy<Value = Ticket> {
+    let names = (
+        select(&["a", "a", "a", "b", "b", "c", "d", "e"]),
+        weighted(0.4, select(&["p", "q"])),
+        weighted(0.3, select(&["g", "h"])),
+    );
+    (names, select(&Class::ALL), cost(), weighted(0.2, weight()), weighted(0.2, duration()))
+        .prop_map(|((tenant, profile, group), class, cost, weight, timeout)| {
+            let mut ticket = Ticket::new(tenant).class(class).cost(cost);
+            ticket = profile.into_iter().fold(ticket, Ticket::profile);
+            ticket = group.into_iter().fold(ticket, Ticket::group);
+            ticket = weight.into_iter().fold(ticket, Ticket::weight);
+            timeout.into_iter().fold(ticket, Ticket::timeout)
+        })
+}
+
+pub(super) fn setup() -> impl Strategy<Value = Setup> {
+    let sizes = (
+        select(&[0, 1, 1, 2, 4, 8]),
+        select(&[0, 3, 10, 20, 100]),
+        select(&[1, 3, 8, 100]),
+        select(&[0, 2, 100]),
+    );
+    let waiting = (
+        duration(),
+        duration(),
+        duration(),
+        select(&[0.0, 0.1, 0.5]),
+        proptest::bool::weighted(0.85),
+    );
+    let names = (
+        weighted(0.4, weight()),
+        weighted(0.4, weight()),
+        weighted(0.2, weight()),
+        select(&["", "p", "q", "pq", "qp"]),
+    );
+    (sizes, waiting, names).prop_map(|(sizes, waiting, (listed, group, other, profiles))| {
+        let mut policy = Policy::builder()
+            .capacity(sizes.0)
+            .queue_budget(sizes.1)
+            .max_queued_requests_per_tenant(sizes.2)
+            .max_tracked_tenants(sizes.3)
+            .queue_timeout(waiting.0.max(Duration::from_millis(50)))
+            .class_queue_timeout(Class::Interactive, waiting.1)
+            .starvation_threshold(waiting.2)
+            .promotion_share(waiting.3)
+            .displacement(waiting.4);
+        if let Some(weight) = listed {
+            policy = policy.tenant("a", TenantPolicy::new().weight(weight));
+        }
+        if let Some(weight) = group {
+            policy = policy.group("g", weight).tenant("b", TenantPolicy::new().group("g"));
+        }
+        policy = other.into_iter().fold(policy, PolicyBuilder::other_weight);
+        Setup(
+            profiles.chars().fold(policy, |policy, name| {
+                policy.profile(name.to_string(), ProfilePolicy::new())
+            }),
+        )
+    })
+}
+
+pub(super) fn operation() -> impl Strategy<Value = Operation> {
+    let nth = || 0..64usize;
+    let outcome = prop_oneof![cost().prop_map(Outcome::Settled), Just(Outcome::Refunded)];
+    prop_oneof![
+        360 => ticket().prop_map(Operation::Arrive),
+        10 => ticket().prop_map(Operation::TryRun),
+        5 => ticket().prop_map(Operation::Adopt),
+        50 => nth().prop_map(Operation::Poll),
+        160 => nth().prop_map(Operation::Collect),
+        50 => nth().prop_map(Operation::Cancel),
+        30 => (nth(), cost()).prop_map(|(nth, cost)| Operation::Meter(nth, cost)),
+        40 => (nth(), outcome).prop_map(|(nth, outcome)| Operation::Conclude(nth, outcome)),
+        10 => nth().prop_map(Operation::Hold),
+        190 => nth().prop_map(Operation::Release),
+        60 => select(&[1, 3, 10, 47, 400, 90_000]).prop_map(Operation::Wait),
+        20 => weighted(0.6, 0..6usize).prop_map(Operation::Revise),
+        14 => setup().prop_map(|setup| Operation::Reconfigure(Box::new(setup))),
+        1 => Just(Operation::Close),
+    ]
+}
