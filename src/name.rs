@@ -14,9 +14,7 @@ const DIGEST_BYTES: usize = "~".len() + 32;
 pub(crate) type NameMap<V> = std::collections::HashMap<Name, V, foldhash::fast::RandomState>;
 
 /// The name of a tenant, group, profile or partition.
-///
-/// Each text has one representation, so the derived equality is that of the text.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Eq)]
 pub(crate) enum Name {
     Inline { len: u8, bytes: [u8; INLINE_BYTES] },
     Shared(Arc<str>),
@@ -58,6 +56,21 @@ impl Name {
 
     pub(crate) fn as_str(&self) -> &str {
         std::str::from_utf8(self.as_bytes()).unwrap_or("other")
+    }
+}
+
+/// Each text has one representation, padded with zeros.
+impl PartialEq for Name {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            // Pieces of up to 32 bytes are compared in registers, without a call.
+            (Self::Inline { len, bytes }, Self::Inline { len: other_len, bytes: other }) => {
+                len == other_len && bytes[..32] == other[..32] && bytes[32..] == other[32..]
+            }
+            (Self::Shared(text), Self::Shared(other)) => text == other,
+            _ => false,
+        }
     }
 }
 

@@ -5,11 +5,14 @@ mod support;
 
 use std::collections::VecDeque;
 use std::fmt::Write;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use allocation_counter::measure;
-use tower_fair_admission::{Charge, Ticket};
+use tower::{Layer, Service, service_fn};
+use tower_fair_admission::{Charge, FairAdmissionLayer, Policy, Ticket};
 
-use crate::support::{admission, counts, policy, poll_once};
+use crate::support::{admission, counts, paused_runtime, policy, poll_once};
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -64,4 +67,45 @@ fn one_shot_groups_are_forgotten_with_their_tenants() {
         peak_for_one_shot_tenants(600_000, 16, true)
             <= peak_for_one_shot_tenants(200_000, 16, true) * 1.1
     );
+}
+
+/// The allocations of 10,000 requests from `tasks` tasks, once everything has grown to size.
+fn allocations_in_steady_state(capacity: usize, tasks: usize) -> u64 {
+    let inner = service_fn(async |_| {
+        tokio::task::yield_now().await;
+        Ok::<_, std::convert::Infallible>(())
+    });
+    let layer = FairAdmissionLayer::new(
+        admission(Policy::builder().capacity(capacity)),
+        |tenant: &Arc<str>| Ticket::new(tenant),
+    );
+    let (runtime, served) = (paused_runtime(), Arc::new(AtomicUsize::new(0)));
+    for task in 0..tasks {
+        // As long as a UUID.
+        let tenant: Arc<str> = format!("{:036}", task % 100).into();
+        let (mut service, served) = (layer.layer(inner), served.clone());
+        runtime.spawn(async move {
+            while service.call(tenant.clone()).await.is_ok() {
+                served.fetch_add(1, Relaxed);
+            }
+        });
+    }
+    let serve_until = async |count| {
+        while served.load(Relaxed) < count {
+            tokio::task::yield_now().await;
+        }
+    };
+    runtime.block_on(serve_until(50_000));
+    measure(|| runtime.block_on(serve_until(60_000))).count_total
+}
+
+#[test]
+fn an_uncontended_request_allocates_nothing() {
+    assert_eq!(allocations_in_steady_state(64, 8), 0);
+}
+
+#[test]
+fn nor_does_a_request_that_waits() {
+    assert_eq!(allocations_in_steady_state(8, 1000), 0);
+    assert_eq!(allocations_in_steady_state(8, 100), 0);
 }

@@ -102,13 +102,12 @@ impl Pending {
     }
 }
 
-#[inline]
 fn poll_request(
     partition: &Arc<Partition>,
     id: RequestId,
     waker: &Waker,
 ) -> Poll<Result<RequestRef, Verdict>> {
-    let (mut arm, mut old_waker) = (Arm::Nothing, None);
+    let mut left_to_do = None;
     let outcome = partition.locked(|state, events| {
         if let Some(outcome) = state.scheduler.poll(id, events) {
             return Some(outcome);
@@ -118,15 +117,17 @@ fn poll_request(
         if state.wakers.is_set(id) || state.timers.is_empty() {
             state.scheduler.begin_at(partition.now(), events);
             if let Some(outcome) = state.scheduler.poll(id, events) {
-                old_waker = state.wakers.take(id);
+                left_to_do = Some((Arm::Nothing, state.wakers.take(id)));
                 return Some(outcome);
             }
         }
-        old_waker = state.wakers.set(id, waker);
-        arm = state.timers.cover(state.scheduler.next_deadline());
+        let old_waker = state.wakers.set(id, waker);
+        left_to_do = Some((state.timers.cover(state.scheduler.next_deadline()), old_waker));
         None
     });
-    arm.finish(partition);
+    if let Some((arm, _old_waker)) = left_to_do {
+        arm.finish(partition);
+    }
     outcome.map_or(Poll::Pending, Poll::Ready)
 }
 

@@ -4,7 +4,7 @@ use super::partition::Partition;
 use super::snapshot::{PartitionSnapshot, TenantSnapshot};
 use super::sync;
 use crate::name::{Name, NameMap};
-use crate::scheduler::Cursor;
+use crate::scheduler::{Cursor, Scheduler};
 
 const TOP: usize = 10;
 const MEASURES: [fn(&TenantSnapshot) -> f64; 4] = [
@@ -16,12 +16,7 @@ const MEASURES: [fn(&TenantSnapshot) -> f64; 4] = [
 
 impl Partition {
     pub(super) fn snapshot(&self, draining: bool) -> PartitionSnapshot {
-        while self.locked(|state, events| {
-            state.scheduler.begin_at(self.now(), events);
-            state.scheduler.forget_step()
-        }) {
-            std::thread::yield_now();
-        }
+        self.in_steps(Scheduler::forget_step);
         let (mut snapshot, rejections) = self.locked(|state, _| {
             let (scheduler, last) = (&mut state.scheduler, state.following.last);
             let snapshot = PartitionSnapshot {

@@ -186,6 +186,8 @@ impl Admission {
     /// budgets and timeouts apply to new arrivals only. A removed partition takes no more requests
     /// and drains.
     ///
+    /// It takes time in proportion to the tenants remembered, but holds no lock for long.
+    ///
     /// # Errors
     ///
     /// If the policy changes the [`charge`](crate::PolicyBuilder::charge) or the

@@ -3,18 +3,18 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::Duration;
 
-use smallvec::SmallVec;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::feed::{Following, Watcher};
-use super::sync::{self, Mutex};
+use super::sync::{self, Mutex, MutexGuard};
 use super::timer::Timers;
 use crate::name::Name;
 use crate::policy::{Limits, Rules};
 use crate::rejection::{Rejection, Verdict};
-use crate::scheduler::{Cursor, Events, RequestId, Scheduler, Time};
+use crate::scheduler::{Cursor, Event, Events, RequestId, Scheduler, Time};
 use crate::telemetry::{NamedSeries, PartitionSeries, log};
 
 pub(super) struct Partition {
@@ -103,33 +103,51 @@ impl Partition {
     /// may come back here. So `operation` must return, not drop, any waker that it takes.
     #[inline]
     pub(super) fn locked<R>(&self, operation: impl FnOnce(&mut State, &mut Events) -> R) -> R {
-        let mut events = Events::new();
-        let mut wakers = SmallVec::<[Waker; 2]>::new();
-
-        let mut guard = self.state.lock();
-        let state = &mut *guard;
-        let result = operation(state, &mut events);
+        let mut events = Events::default();
+        let mut state = self.state.lock();
+        let result = operation(&mut state, &mut events);
         state.scheduler.end();
-        for id in events.iter().filter_map(|event| event.wake) {
-            if let Some(waker) = state.wakers.take(id) {
-                wakers.push(waker);
+        if events.any_wake() || state.named_series.is_some() || state.drain_is_awaited {
+            self.unlock_and_wake(state, &events);
+        } else {
+            drop(state);
+            let [first, rest] = events.parts();
+            first.iter().for_each(|event| self.series.record(event, None));
+            if !rest.is_empty() {
+                self.record(rest, None);
+            }
+        }
+        result
+    }
+
+    fn unlock_and_wake(&self, mut state: MutexGuard<'_, State>, events: &Events) {
+        // One is the usual number, and needs no allocation.
+        let (mut first, mut more) = (None, Vec::new());
+        for part in events.parts() {
+            for waker in part.iter().filter_map(|event| state.wakers.take(event.wake?)) {
+                match first {
+                    None => first = Some(waker),
+                    Some(_) => more.push(waker),
+                }
             }
         }
         let named_series = if events.is_empty() { None } else { state.named_series.clone() };
         let drained = state.drain_is_awaited && state.scheduler.is_drained();
         state.drain_is_awaited &= !drained;
-        drop(guard);
+        drop(state);
 
-        for event in &events {
-            self.series.record(event, named_series.as_deref());
+        for part in events.parts().into_iter().filter(|part| !part.is_empty()) {
+            self.record(part, named_series.as_deref());
         }
-        if !wakers.is_empty() {
-            wakers.into_iter().for_each(Waker::wake);
-        }
+        first.into_iter().chain(more).for_each(Waker::wake);
         if drained {
             self.drained.notify_waiters();
         }
-        result
+    }
+
+    #[inline(never)]
+    fn record(&self, events: &[Event], named_series: Option<&NamedSeries>) {
+        events.iter().for_each(|event| self.series.record(event, named_series));
     }
 
     /// As `locked`, for an operation that must first see the time and what has expired.
@@ -157,9 +175,18 @@ impl Partition {
         });
         drop(replaced);
         let mut cursor = Cursor::default();
-        while self.operate(|state, _| state.scheduler.reweigh_step(&mut cursor)) {
-            // The lock is not fair, so give a blocked request the chance to take it.
-            std::thread::yield_now();
+        self.in_steps(|scheduler| scheduler.reweigh_step(&mut cursor));
+    }
+
+    /// Repeats `step` under the lock for as long as it has more to do.
+    pub(super) fn in_steps(&self, mut step: impl FnMut(&mut Scheduler) -> bool) {
+        while self.locked(|state, events| {
+            state.scheduler.begin_at(self.now(), events);
+            step(&mut state.scheduler)
+        }) {
+            // The lock is not fair: without a pause, this thread would have it back before a
+            // blocked request had woken up to take it.
+            std::thread::sleep(Duration::from_micros(20));
         }
     }
 

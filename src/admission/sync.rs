@@ -6,6 +6,8 @@ use loom::sync as primitives;
 use std::sync as primitives;
 use std::sync::PoisonError;
 
+pub(super) use primitives::MutexGuard;
+
 /// A mutex that ignores poison, because `Drop` must release a slot even while unwinding.
 pub(super) struct Mutex<T>(primitives::Mutex<T>);
 
@@ -15,7 +17,7 @@ impl<T> Mutex<T> {
     }
 
     #[inline]
-    pub(super) fn lock(&self) -> primitives::MutexGuard<'_, T> {
+    pub(super) fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

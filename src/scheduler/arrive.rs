@@ -1,7 +1,5 @@
 //! A request arrives: it runs, waits or is rejected.
 
-use std::time::Duration;
-
 use super::Scheduler;
 use super::deadlines::Filed;
 use super::dispatch::COLLECTION_GRACE;
@@ -10,6 +8,7 @@ use super::fair::OnCredit;
 use super::flows::FlowId;
 use super::request::{Request, RequestId, RequestRef, Stage};
 use super::store::Links;
+use super::tenants::TenantId;
 use super::terms::Placement;
 use super::time::Time;
 use crate::rejection::{Reason, Verdict};
@@ -32,7 +31,7 @@ impl Scheduler {
         };
         room.map_err(|reason| self.turn_away(ticket, &placement, reason, out))?;
 
-        let class_timeout = self.limits.queue_timeout[placement.lane.class];
+        let class_timeout = self.limits.queue_timeout[placement.lane.class()];
         let timeout = ticket.timeout.map_or(class_timeout, |own| own.min(class_timeout));
         if can_run {
             let id = self.start(ticket, &placement, out);
@@ -70,7 +69,7 @@ impl Scheduler {
     pub(crate) fn adopt(&mut self, ticket: &Ticket, out: &mut Events) -> RequestRef {
         let placement = self.place(ticket);
         let id = self.start(ticket, &placement, out);
-        self.collect(id, Duration::ZERO, out)
+        self.collect(id, 0.0, out)
     }
 
     /// Nothing waits while a slot is free, so running at once jumps no queue.
@@ -91,7 +90,7 @@ impl Scheduler {
     }
 
     /// Makes the request's record. The caller gives it a slot or a place, as `kind` says.
-    #[inline]
+    #[inline(always)]
     fn register(
         &mut self,
         ticket: &Ticket,
@@ -99,8 +98,8 @@ impl Scheduler {
         kind: Kind,
         out: &mut Events,
     ) -> RequestId {
-        let flow = self.flow_for(ticket, placement);
-        self.leave_idle(self.tree[flow].tenant);
+        let (tenant, flow) = self.flow_for(ticket, placement);
+        self.leave_idle(tenant);
         out.push(Event {
             kind,
             tags: self.tags_of(placement.standing, placement.lane),
@@ -109,7 +108,8 @@ impl Scheduler {
         self.requests.insert(Request {
             stage: Stage::Granted { at: Time::ZERO },
             flow,
-            class: placement.lane.class,
+            tenant,
+            lane: placement.lane,
             cost: ticket.cost,
             arrival: self.clock.stamp_arrival(),
             deadline: Time::NEVER,
@@ -136,12 +136,12 @@ impl Scheduler {
     ) -> Verdict {
         let tags = self.tags_of(placement.standing, placement.lane);
         out.push(Event { kind: Kind::Rejected { from: Claim::Nothing, reason }, tags, wake: None });
-        self.rejections.count(placement.hash, &ticket.tenant, self.period());
+        self.rejections.count(placement.hash, &ticket.tenant, self.clock.period);
         self.verdict(reason, placement.tenant, placement.lane)
     }
 
-    #[inline]
-    fn flow_for(&mut self, ticket: &Ticket, placement: &Placement) -> FlowId {
+    #[inline(always)]
+    fn flow_for(&mut self, ticket: &Ticket, placement: &Placement) -> (TenantId, FlowId) {
         let Placement { hash, standing, lane, .. } = *placement;
         let tenant =
             placement.tenant.unwrap_or_else(|| self.remember(hash, &ticket.tenant, standing));
@@ -149,6 +149,10 @@ impl Scheduler {
             self.set_standing(tenant, standing);
         }
         let group = placement.group.as_ref();
-        self.find_flow(tenant, lane, group).unwrap_or_else(|| self.add_flow(tenant, lane, group))
+        (
+            tenant,
+            self.find_flow(tenant, lane, group)
+                .unwrap_or_else(|| self.add_flow(tenant, lane, group)),
+        )
     }
 }

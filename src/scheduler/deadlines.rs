@@ -47,8 +47,9 @@ impl Deadlines {
         self.soonest
     }
 
+    #[inline]
     pub(super) fn insert(&mut self, requests: &mut Arena<Request>, id: RequestId, deadline: Time) {
-        let list = &mut self.in_order[requests[id].class];
+        let list = &mut self.in_order[requests[id].lane.class()];
         requests[id].deadline = deadline;
         requests[id].filed = if deadline == Time::NEVER {
             Filed::Nowhere
@@ -79,13 +80,17 @@ impl Deadlines {
         match std::mem::replace(&mut requests[id].filed, Filed::Nowhere) {
             Filed::Nowhere => {}
             Filed::Undated => self.undated.remove(requests, links, id),
-            Filed::InOrder => self.in_order[requests[id].class].remove(requests, links, id),
+            Filed::InOrder => self.in_order[requests[id].lane.class()].remove(requests, links, id),
             Filed::OutOfOrder => self.out_of_order.remove(&mut self.positions, id),
         }
     }
 
-    /// The request with the earliest deadline, if that has come. The caller removes it.
     #[inline]
+    pub(super) fn any_may_be_due(&self, now: Time) -> bool {
+        self.soonest <= now || self.undated.first.is_some()
+    }
+
+    /// The request with the earliest deadline, if that has come. The caller removes it.
     pub(super) fn due(&mut self, requests: &mut Arena<Request>, now: Time) -> Option<RequestId> {
         while let Some(id) = self.undated.first {
             self.remove(requests, id);

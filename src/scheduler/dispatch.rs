@@ -45,10 +45,11 @@ impl Scheduler {
         }
     }
 
+    #[inline(never)]
     fn dispatch_one(&mut self, out: &mut Events) -> Option<()> {
         let (lane, promoted) = self.next_lane()?;
         let flow = self.tree.pick(self.lanes[lane].root, &self.tariff(lane))?;
-        let id = self.tree[flow].queue.first?;
+        let (tenant, id) = (self.tree[flow].tenant, self.tree[flow].queue.first?);
 
         self.requests[id].promoted = promoted;
         self.promotions.dispatches_since_last =
@@ -57,14 +58,14 @@ impl Scheduler {
             self.promotions = Promotions {
                 in_flight: self.promotions.in_flight + 1,
                 dispatches_since_last: 0,
-                last_class: lane.class,
+                last_class: lane.class(),
             };
         }
         self.occupy_slot(id);
         self.dequeue(id, Exit::Dispatched);
         self.grant(id);
         let kind = Kind::Dispatched { from: Claim::Place, promoted };
-        out.push(Event { kind, tags: self.tags(flow), wake: Some(id) });
+        out.push(Event { kind, tags: self.tags(tenant, lane), wake: Some(id) });
         Some(())
     }
 

@@ -12,6 +12,7 @@ use crate::ticket::{Class, Ticket};
 
 impl Scheduler {
     /// Finds a place in the queue, displacing a request if it must. On error nothing has changed.
+    #[inline(never)]
     pub(super) fn make_room(
         &mut self,
         ticket: &Ticket,
@@ -29,8 +30,8 @@ impl Scheduler {
             return Err(reason);
         }
         let victim = match at_cap {
-            Some(tenant) => classes_below(placement.lane.class)
-                .find_map(|class| self.newest(tenant, |flow| flow.lane.class == class)),
+            Some(tenant) => classes_below(placement.lane.class())
+                .find_map(|class| self.newest(tenant, |flow| flow.lane.class() == class)),
             None => self.victim(ticket, placement),
         };
         self.reject(victim.ok_or(reason)?, Reason::Displaced, out);
@@ -38,7 +39,7 @@ impl Scheduler {
     }
 
     fn victim(&mut self, ticket: &Ticket, placement: &Placement) -> Option<RequestId> {
-        let own = placement.lane.class;
+        let own = placement.lane.class();
         let floor = self.limits.queue_budget / 10;
         let is_under_floor = self.classes[own].queued < floor;
         let mut donors = Class::ALL.into_iter().filter(|&class| class < own || is_under_floor);
@@ -54,7 +55,7 @@ impl Scheduler {
 
     /// Where the newcomer would be counted: in its group, if it has one, and as a tenant.
     fn claimants(&self, ticket: &Ticket, placement: &Placement) -> (Option<Claimant>, Claimant) {
-        let class = placement.lane.class;
+        let class = placement.lane.class();
         let group_id = placement.group.as_ref().and_then(|name| self.groups.get(name));
         let group = placement.group.as_ref().map(|name| Claimant {
             pile: group_id.and_then(|id| self.groups.items[id].piles[class]),

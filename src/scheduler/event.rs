@@ -1,14 +1,43 @@
 //! What the scheduler decided, as values for the caller to act on once the lock is free.
 
-use std::time::Duration;
-
-use smallvec::SmallVec;
+use arrayvec::ArrayVec;
 
 use super::request::RequestId;
 use crate::rejection::Reason;
 use crate::ticket::Class;
 
-pub(crate) type Events = SmallVec<[Event; 4]>;
+/// The events of one operation, in order. An ordinary one has few enough to need no allocation.
+#[derive(Default)]
+pub(crate) struct Events {
+    first: ArrayVec<Event, 4>,
+    rest: Vec<Event>,
+    any_wake: bool,
+}
+
+impl Events {
+    #[inline(always)]
+    pub(super) fn push(&mut self, event: Event) {
+        self.any_wake |= event.wake.is_some();
+        if self.first.is_full() {
+            self.rest.push(event);
+        } else {
+            self.first.push(event);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn parts(&self) -> [&[Event]; 2] {
+        [&self.first, &self.rest]
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.first.is_empty()
+    }
+
+    pub(crate) fn any_wake(&self) -> bool {
+        self.any_wake
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Event {
@@ -44,7 +73,7 @@ pub(crate) enum Kind {
     },
     /// Its future has collected the slot.
     Admitted {
-        waited: Duration,
+        waited_seconds: f32,
         cost: u64,
     },
     Rejected {

@@ -1,7 +1,5 @@
 //! Flows: the FIFO of one tenant in one lane and group. Also the groups that they hang from.
 
-use smallvec::SmallVec;
-
 use super::Scheduler;
 use super::backlog::PileId;
 use super::fair::{Level, Node};
@@ -33,7 +31,7 @@ pub(super) struct Flow {
 /// Exists while any flow is in it.
 pub(super) struct Group {
     pub(super) name: Name,
-    pub(super) levels: SmallVec<[(LaneKey, Id<Level<Flow>>); 1]>,
+    pub(super) levels: Vec<(LaneKey, Id<Level<Flow>>)>,
     pub(super) piles: PerClass<Option<PileId>>,
 }
 
@@ -49,7 +47,7 @@ impl Scheduler {
         std::iter::successors(self.tenants.items[tenant].first_flow, |&flow| self.tree[flow].next)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn find_flow(
         &self,
         tenant: TenantId,
@@ -90,24 +88,24 @@ impl Scheduler {
             }
             None => (None, self.lanes[lane].root),
         };
-        let Self { tenants, .. } = &*self;
-        let weight = self.tenant_weight(
-            &tenants.items[tenant].name,
-            tenants.items[tenant].standing,
-            Some(lane),
-        );
-        let next = tenants.items[tenant].first_flow;
+        let owner = &self.tenants.items[tenant];
+        let weight = self.tenant_weight(&owner.name, owner.standing, Some(lane));
+        let next = owner.first_flow;
         let flow = Flow { tenant, lane, group, next, queue: List::default(), pile: None };
         let id = self.tree.add_leaf(level, weight, flow);
         self.tenants.items[tenant].first_flow = Some(id);
+        self.may_be_overfull = true;
         id
     }
 
     fn group_level(&mut self, name: &Name, lane: LaneKey) -> (GroupId, Id<Level<Flow>>) {
         let hash = self.groups.hash(name);
         let id = self.groups.find(hash, name).unwrap_or_else(|| {
-            let group =
-                Group { name: name.clone(), levels: SmallVec::new(), piles: PerClass::default() };
+            let group = Group {
+                name: name.clone(),
+                levels: Vec::with_capacity(1),
+                piles: PerClass::default(),
+            };
             self.groups.insert(hash, group)
         });
         if let Some(&(_, level)) = self.groups.items[id].levels.iter().find(|(key, _)| *key == lane)
@@ -125,8 +123,7 @@ impl Scheduler {
     }
 
     fn remove_least_indebted_flow(&mut self, tenant: TenantId) {
-        let idle: SmallVec<[_; MAX_FLOWS_PER_TENANT]> =
-            self.flows(tenant).filter(|&flow| !self.is_live(flow)).collect();
+        let idle: Vec<_> = self.flows(tenant).filter(|&flow| !self.is_live(flow)).collect();
         // The oldest flow is last, and should be the one to go among equals.
         if let Some(flow) =
             idle.into_iter().rev().min_by_key(|&flow| self.flow_debt(flow).to_bits())
@@ -147,9 +144,10 @@ impl Scheduler {
         let Some(group) = group.filter(|_| level_is_gone) else { return };
         self.groups.items[group].levels.retain(|(key, _)| *key != lane);
         if self.groups.items[group].levels.is_empty() {
-            for pile in self.groups.remove(group).piles.0.into_iter().flatten() {
+            for pile in self.groups.items[group].piles.0.into_iter().flatten() {
                 self.backlog.close_if_empty(pile);
             }
+            self.groups.remove(group);
         }
     }
 }

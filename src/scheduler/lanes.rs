@@ -8,13 +8,33 @@ use super::store::Id;
 use super::time::Time;
 use crate::name::Name;
 use crate::policy::Rules;
-use crate::ticket::{Class, PerClass};
+use crate::ticket::Class;
 
+/// A profile's index, which stays the same when the policy changes, and a class.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct LaneKey {
-    /// An index into `Lanes::profiles`, which stays the same when the policy changes.
-    profile: u32,
-    pub(super) class: Class,
+pub(super) struct LaneKey(u32);
+
+impl LaneKey {
+    const CLASSES: u32 = Class::ALL.len() as u32;
+
+    fn new(profile: u32, class: Class) -> Self {
+        Self(profile * Self::CLASSES + class as u32)
+    }
+
+    #[inline]
+    fn profile(self) -> usize {
+        (self.0 / Self::CLASSES) as usize
+    }
+
+    #[inline]
+    pub(super) fn class(self) -> Class {
+        match self.0 % Self::CLASSES {
+            0 => Class::Bulk,
+            1 => Class::Default,
+            2 => Class::Interactive,
+            _ => Class::System,
+        }
+    }
 }
 
 pub(super) struct Lane {
@@ -25,7 +45,9 @@ pub(super) struct Lane {
     pub(super) arrivals: VecDeque<Time>,
     pub(super) running: u32,
     /// In microseconds, weighted by time: the hold that a slot picked at random is in the midst of.
-    pub(super) typical_hold: f64,
+    typical_hold: f64,
+    /// The same, rounded, since it is read far more often than it changes.
+    whole_typical_hold: u64,
 }
 
 impl Lane {
@@ -35,6 +57,12 @@ impl Lane {
         // The average spans two turnovers of the lane's slots, and one hold speaks for one slot.
         let span = f64::from(self.running) * hold.max(2.0 * self.typical_hold);
         self.typical_hold += (hold - self.typical_hold) * hold / span;
+        self.whole_typical_hold = self.typical_hold as u64;
+    }
+
+    #[inline]
+    pub(super) fn typical_hold(&self) -> u64 {
+        self.whole_typical_hold
     }
 }
 
@@ -42,18 +70,19 @@ struct Profile {
     name: Name,
     /// Its position in the policy. `None` for the default profile, and for a removed one.
     declared: Option<u32>,
-    lanes: PerClass<Lane>,
 }
 
 pub(super) struct Lanes {
     /// The default profile comes first.
     profiles: Vec<Profile>,
     by_position: Vec<u32>,
+    /// By `LaneKey`.
+    lanes: Vec<Lane>,
 }
 
 impl Lanes {
     pub(super) fn new(rules: &Rules, tree: &mut Tree<Flow>) -> Self {
-        let mut lanes = Self { profiles: Vec::new(), by_position: Vec::new() };
+        let mut lanes = Self { profiles: Vec::new(), by_position: Vec::new(), lanes: Vec::new() };
         lanes.add(Name::OTHER, tree);
         lanes.declare(rules, tree);
         lanes
@@ -66,14 +95,12 @@ impl Lanes {
         }
         self.by_position.clear();
         for (position, name) in (0..).zip(rules.profiles.names()) {
-            let is_unused = |profile: &Profile| {
-                profile.declared.is_none()
-                    && profile.lanes.0.iter().all(|lane| tree.is_empty(lane.root))
+            let is_unused = |index: usize| {
+                let is_empty = |class| tree.is_empty(self[LaneKey::new(index as u32, class)].root);
+                self.profiles[index].declared.is_none() && Class::ALL.into_iter().all(is_empty)
             };
             let index = (self.profiles.iter().position(|profile| profile.name == *name))
-                .or_else(|| {
-                    (1..self.profiles.len()).find(|&index| is_unused(&self.profiles[index]))
-                })
+                .or_else(|| (1..self.profiles.len()).find(|&index| is_unused(index)))
                 .unwrap_or_else(|| self.add(name.clone(), tree));
             let profile = &mut self.profiles[index];
             (profile.name, profile.declared) = (name.clone(), Some(position));
@@ -82,35 +109,33 @@ impl Lanes {
     }
 
     fn add(&mut self, name: Name, tree: &mut Tree<Flow>) -> usize {
-        let lanes = PerClass::from_fn(|_| Lane {
+        let lanes = Class::ALL.map(|_| Lane {
             root: tree.add_root(),
             arrivals: VecDeque::new(),
             running: 0,
             typical_hold: 1.0,
+            whole_typical_hold: 1,
         });
-        self.profiles.push(Profile { name, declared: None, lanes });
+        self.lanes.extend(lanes);
+        self.profiles.push(Profile { name, declared: None });
         self.profiles.len() - 1
     }
 
     /// The lane of the profile at `position` in the policy, or of the default profile.
     #[inline]
     pub(super) fn key(&self, position: Option<u32>, class: Class) -> LaneKey {
-        LaneKey {
-            profile: position.map_or(0, |position| self.by_position[position as usize]),
-            class,
-        }
+        LaneKey::new(position.map_or(0, |position| self.by_position[position as usize]), class)
     }
 
     #[inline]
     pub(super) fn position(&self, key: LaneKey) -> Option<u32> {
-        self.profiles[key.profile as usize].declared
+        self.profiles[key.profile()].declared
     }
 
     /// The lane of this class with the oldest arrival, and that arrival.
     pub(super) fn oldest(&self, class: Class) -> Option<(Time, LaneKey)> {
-        let fronts = (0..).zip(&self.profiles).filter_map(|(index, profile)| {
-            Some((*profile.lanes[class].arrivals.front()?, LaneKey { profile: index, class }))
-        });
+        let keys = (0..self.profiles.len() as u32).map(|profile| LaneKey::new(profile, class));
+        let fronts = keys.filter_map(|key| Some((*self[key].arrivals.front()?, key)));
         fronts.min_by_key(|&(arrival, _)| arrival)
     }
 }
@@ -120,13 +145,13 @@ impl std::ops::Index<LaneKey> for Lanes {
 
     #[inline]
     fn index(&self, key: LaneKey) -> &Lane {
-        &self.profiles[key.profile as usize].lanes[key.class]
+        &self.lanes[key.0 as usize]
     }
 }
 
 impl std::ops::IndexMut<LaneKey> for Lanes {
     #[inline]
     fn index_mut(&mut self, key: LaneKey) -> &mut Lane {
-        &mut self.profiles[key.profile as usize].lanes[key.class]
+        &mut self.lanes[key.0 as usize]
     }
 }

@@ -43,7 +43,7 @@ use self::dispatch::Promotions;
 use self::fair::{Tariff, Tree};
 use self::flows::{Flow, Group};
 use self::lanes::{LaneKey, Lanes};
-use self::recent::{Period, Rejections};
+use self::recent::Rejections;
 use self::request::Request;
 use self::store::{Arena, List, Table};
 use self::tenants::Tenant;
@@ -77,6 +77,8 @@ pub(crate) struct Scheduler {
     tenants: Table<Tenant>,
     /// Tenants with nothing queued or in flight, the longest idle first.
     idle: List<Tenant>,
+    /// Set by whatever can take the tenants over their limit, so that other operations need not look.
+    may_be_overfull: bool,
     groups: Table<Group>,
     lanes: Lanes,
     tree: Tree<Flow>,
@@ -103,6 +105,7 @@ impl Scheduler {
             deadlines: Deadlines::new(),
             tenants: Table::new(seed),
             idle: List::default(),
+            may_be_overfull: false,
             groups: Table::new(seed),
             lanes: Lanes::new(&rules, &mut tree),
             tree,
@@ -124,6 +127,7 @@ impl Scheduler {
     }
 
     /// Starts an operation at a known time.
+    #[inline(never)]
     pub(crate) fn begin_at(&mut self, now: Time, out: &mut Events) {
         self.clock.advance(now, self.queued > 0);
         self.expire(out);
@@ -133,8 +137,8 @@ impl Scheduler {
     /// operation holds goes stale under it.
     #[inline]
     pub(crate) fn end(&mut self) {
-        if self.is_overfull(0) {
-            self.forget_step();
+        if self.may_be_overfull {
+            self.trim();
         }
     }
 
@@ -145,6 +149,7 @@ impl Scheduler {
         self.lanes.declare(&rules, &mut self.tree);
         self.ceiling = self.ceiling.min(limits.capacity);
         self.limits = limits;
+        self.may_be_overfull = true;
         self.policy_version = self.policy_version.wrapping_add(1);
         std::mem::replace(&mut self.rules, rules)
     }
@@ -179,10 +184,6 @@ impl Scheduler {
         self.deadlines.soonest()
     }
 
-    fn period(&self) -> Period {
-        Period::of(self.clock.now)
-    }
-
     #[inline]
     fn tariff(&self, lane: LaneKey) -> Tariff {
         Tariff {
@@ -190,7 +191,7 @@ impl Scheduler {
             now: self.clock.contended_time(),
             era: self.clock.era(),
             contended: self.queued > 0,
-            typical_hold: self.lanes[lane].typical_hold as i64 as u64,
+            typical_hold: self.lanes[lane].typical_hold(),
         }
     }
 }

@@ -1,10 +1,7 @@
 //! How waiting ends: a request is collected, cancelled, or rejected after it was taken in.
 
-use std::time::Duration;
-
 use super::Scheduler;
 use super::event::{Claim, Event, Events, Kind};
-use super::flows::Flow;
 use super::lanes::LaneKey;
 use super::queue::Exit;
 use super::request::{Request, RequestId, RequestRef, Running, Stage};
@@ -17,7 +14,7 @@ const RETRY_SECONDS: (f32, f32) = (1.0, 40.0);
 impl Scheduler {
     /// The request's outcome, if it has one. After `Ok` the owner must `release` the request;
     /// after `Err` it is gone.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll(
         &mut self,
         id: RequestId,
@@ -31,29 +28,29 @@ impl Scheduler {
                 Some(Err(verdict))
             }
             Stage::Granted { at } => {
-                let waited = at.since(request.arrival);
+                let waited = at.seconds_since(request.arrival);
                 self.deadlines.remove(&mut self.requests, id);
                 Some(Ok(self.collect(id, waited, out)))
             }
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn collect(
         &mut self,
         id: RequestId,
-        waited: Duration,
+        waited_seconds: f32,
         out: &mut Events,
     ) -> RequestRef {
         let request = &mut self.requests[id];
         request.stage = Stage::Running(Running { metered: 0, concluded: false, holders: 1 });
-        let Request { flow, cost, arrival, .. } = *request;
-        let recent = &mut self.tenants.items[self.tree[flow].tenant].recent;
+        let Request { tenant, lane, cost, arrival, .. } = *request;
+        let recent = &mut self.tenants.items[tenant].recent;
         recent.admitted += 1.0;
-        recent.waited_seconds += waited.as_secs_f32();
+        recent.waited_seconds += waited_seconds;
         out.push(Event {
-            kind: Kind::Admitted { waited, cost },
-            tags: self.tags(flow),
+            kind: Kind::Admitted { waited_seconds, cost },
+            tags: self.tags(tenant, lane),
             wake: None,
         });
         RequestRef { id, arrival }
@@ -61,10 +58,11 @@ impl Scheduler {
 
     /// The owner gives up a request that it has not polled to an outcome.
     pub(crate) fn cancel(&mut self, id: RequestId, out: &mut Events) {
+        let Request { tenant, lane, .. } = self.requests[id];
         if let Some(from) = self.withdraw(id) {
             out.push(Event {
                 kind: Kind::Cancelled { from },
-                tags: self.tags(self.requests[id].flow),
+                tags: self.tags(tenant, lane),
                 wake: None,
             });
         }
@@ -90,14 +88,13 @@ impl Scheduler {
 
     pub(super) fn reject(&mut self, id: RequestId, reason: Reason, out: &mut Events) {
         let Some(from) = self.withdraw(id) else { return };
-        let flow = self.requests[id].flow;
-        let Flow { tenant, lane, .. } = self.tree[flow];
+        let Request { tenant, lane, .. } = self.requests[id];
         self.requests[id].stage = Stage::Rejected(self.verdict(reason, Some(tenant), lane));
         let name = &self.tenants.items[tenant].name;
-        self.rejections.count(self.tenants.hash(name), name, self.period());
+        self.rejections.count(self.tenants.hash(name), name, self.clock.period);
         out.push(Event {
             kind: Kind::Rejected { from, reason },
-            tags: self.tags(flow),
+            tags: self.tags(tenant, lane),
             wake: Some(id),
         });
     }
@@ -105,6 +102,12 @@ impl Scheduler {
     /// Rejects what is past its deadline, and hands on the slots of grants that nobody collected.
     #[inline]
     pub(super) fn expire(&mut self, out: &mut Events) {
+        if self.deadlines.any_may_be_due(self.clock.now) {
+            self.expire_due(out);
+        }
+    }
+
+    fn expire_due(&mut self, out: &mut Events) {
         let mut any = false;
         while let Some(id) = self.deadlines.due(&mut self.requests, self.clock.now) {
             self.reject(id, Reason::TimedOut, out);
@@ -143,7 +146,7 @@ impl Scheduler {
         let (queued, in_flight) = tenant.map_or((0, 0), |tenant| (tenant.queued, tenant.in_flight));
         let own_hold =
             tenant.map(|tenant| tenant.recent.hold_micros).filter(|&micros| micros > 0.0);
-        let hold = own_hold.unwrap_or(self.lanes[lane].typical_hold as f32) / 1e6;
+        let hold = own_hold.unwrap_or(self.lanes[lane].typical_hold() as f32) / 1e6;
         let equal_share = self.ceiling as f32 / self.waiting_tenants.max(1) as f32;
         let seconds = (queued + 1) as f32 * hold / equal_share.max(in_flight as f32);
         let seconds =

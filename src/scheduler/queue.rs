@@ -20,15 +20,15 @@ impl Scheduler {
     pub(super) fn enqueue(&mut self, id: RequestId) {
         let request = &mut self.requests[id];
         request.stage = Stage::Waiting { in_flow: Links::NONE };
-        let Request { flow, class, cost, arrival, .. } = *request;
-        let Flow { tenant, lane, pile, .. } = self.tree[flow];
+        let Request { flow, tenant, lane, cost, arrival, .. } = *request;
 
         self.queued += 1;
-        self.classes[class].queued += 1;
+        self.classes[lane.class()].queued += 1;
         self.waiting_tenants += usize::from(self.tenants.items[tenant].queued == 0);
         self.tenants.items[tenant].queued += 1;
         self.lanes[lane].arrivals.push_back(arrival);
-        self.tree[flow].queue.push(&mut self.requests, Request::in_flow, id);
+        let Flow { queue, pile, .. } = &mut self.tree[flow];
+        queue.push(&mut self.requests, Request::in_flow, id);
         let pile = pile.unwrap_or_else(|| {
             let own_size = (self.rules.charge == Charge::Cost).then_some(cost);
             self.tree.set_ready(flow, own_size, &self.tariff(lane));
@@ -39,25 +39,25 @@ impl Scheduler {
 
     /// The caller gives the request its next stage.
     pub(super) fn dequeue(&mut self, id: RequestId, exit: Exit) {
-        let Request { flow, class, .. } = self.requests[id];
-        let Flow { tenant, lane, pile, .. } = self.tree[flow];
+        let Request { flow, tenant, lane, .. } = self.requests[id];
 
         self.queued -= 1;
-        self.classes[class].queued -= 1;
-        self.tenants.items[tenant].queued -= 1;
+        self.classes[lane.class()].queued -= 1;
+        self.touch(tenant).queued -= 1;
         self.waiting_tenants -= usize::from(self.tenants.items[tenant].queued == 0);
         match exit {
             Exit::Dispatched => self.lanes[lane].arrivals.pop_front(),
             Exit::Unserved => self.lanes[lane].arrivals.pop_back(),
         };
-        self.tree[flow].queue.remove(&mut self.requests, Request::in_flow, id);
-        if self.tree[flow].queue.first.is_none() {
-            self.tree[flow].pile = None;
-            self.tree.clear_ready(flow);
-        }
-        if let Some(pile) = pile {
+        let Flow { queue, pile, .. } = &mut self.tree[flow];
+        queue.remove(&mut self.requests, Request::in_flow, id);
+        if let Some(pile) = *pile {
             self.backlog.subtract(pile);
             self.backlog.close_if_empty(pile);
+        }
+        if queue.first.is_none() {
+            *pile = None;
+            self.tree.clear_ready(flow);
         }
         self.enter_idle(tenant);
     }
@@ -70,17 +70,17 @@ impl Scheduler {
     ) -> Option<PileId> {
         let flows = self.flows(tenant).map(|flow| &self.tree[flow]);
         flows
-            .filter(|flow| flow.lane.class == class && flow.group == group)
+            .filter(|flow| flow.lane.class() == class && flow.group == group)
             .find_map(|flow| flow.pile)
     }
 
     fn join_pile(&mut self, flow: FlowId) -> PileId {
         let Flow { tenant, lane, group, .. } = self.tree[flow];
-        let pile = self.pile_of(tenant, lane.class, group).unwrap_or_else(|| {
-            let group = group.map(|group| self.group_pile(group, lane.class));
+        let pile = self.pile_of(tenant, lane.class(), group).unwrap_or_else(|| {
+            let group = group.map(|group| self.group_pile(group, lane.class()));
             let owner = &self.tenants.items[tenant];
             let weight = self.tenant_weight(&owner.name, owner.standing, None);
-            self.backlog.open(tenant, lane.class, group, weight)
+            self.backlog.open(tenant, lane.class(), group, weight)
         });
         *self.tree[flow].pile.insert(pile)
     }

@@ -3,10 +3,11 @@
 use super::deadlines::Filed;
 use super::fair::OnCredit;
 use super::flows::FlowId;
+use super::lanes::LaneKey;
 use super::store::{Id, Links};
+use super::tenants::TenantId;
 use super::time::Time;
 use crate::rejection::Verdict;
-use crate::ticket::Class;
 
 /// Valid for as long as its owner, a future or a permit, has not given it up.
 pub(crate) type RequestId = Id<Request>;
@@ -20,9 +21,10 @@ pub(crate) struct RequestRef {
 
 pub(crate) struct Request {
     pub(super) stage: Stage,
-    /// Meaningless once the request is rejected, since the flow may then be forgotten.
+    /// Meaningless once the request is rejected, since the flow and tenant may then be forgotten.
     pub(super) flow: FlowId,
-    pub(super) class: Class,
+    pub(super) tenant: TenantId,
+    pub(super) lane: LaneKey,
     pub(super) cost: u64,
     /// Unique among the partition's requests.
     pub(super) arrival: Time,

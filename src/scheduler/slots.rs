@@ -3,8 +3,8 @@
 use super::Scheduler;
 use super::event::{Event, Events, Kind};
 use super::fair::Adjustment;
-use super::flows::Flow;
 use super::request::{Request, RequestId, RequestRef, Running, Stage};
+use super::tenants::Tenant;
 use crate::policy::Charge;
 use crate::ticket::MAX_COST;
 
@@ -20,26 +20,26 @@ pub(crate) enum Outcome {
 impl Scheduler {
     #[inline]
     pub(super) fn occupy_slot(&mut self, id: RequestId) {
-        let Request { flow, class, cost, .. } = self.requests[id];
-        let Flow { tenant, lane, .. } = self.tree[flow];
+        let Request { flow, tenant, lane, cost, .. } = self.requests[id];
         let tariff = self.tariff(lane);
         let request = &mut self.requests[id];
         request.on_credit = self.tree.start(flow, cost, &tariff);
         request.started = tariff.now;
 
         self.in_flight += 1;
-        self.classes[class].in_flight += 1;
+        self.classes[lane.class()].in_flight += 1;
         self.lanes[lane].running += 1;
-        self.tenants.items[tenant].in_flight += 1;
-        self.recent(tenant).load += if tariff.charge == Charge::SlotTime { cost } else { 0 };
+        let tenant = self.touch(tenant);
+        tenant.in_flight += 1;
+        tenant.recent.load += if tariff.charge == Charge::SlotTime { cost } else { 0 };
     }
 
     /// Frees the slot of a request that is concluded, or else was never collected and so costs
     /// nothing. The caller removes it or gives it its next stage.
     #[inline]
     pub(super) fn vacate_slot(&mut self, id: RequestId) {
-        let Request { flow, class, cost, started, on_credit, promoted, .. } = self.requests[id];
-        let Flow { tenant, lane, .. } = self.tree[flow];
+        let Request { flow, tenant, lane, cost, started, on_credit, promoted, .. } =
+            self.requests[id];
         let tariff = self.tariff(lane);
         let final_cost = self.running(id).map(|running| running.metered);
         let held = tariff.now - started;
@@ -63,7 +63,8 @@ impl Scheduler {
         }
         self.tree.finish(flow, change, work, on_credit, &tariff);
 
-        let recent = self.recent(tenant);
+        let Tenant { recent, in_flight, .. } = self.touch(tenant);
+        *in_flight -= 1;
         if tariff.charge == Charge::SlotTime {
             recent.load -= cost;
             recent.usage += change.charged as i64 as f32;
@@ -73,10 +74,10 @@ impl Scheduler {
             self.lanes[lane].observe_hold(held);
         }
         self.in_flight -= 1;
-        self.classes[class].in_flight -= 1;
+        self.classes[lane.class()].in_flight -= 1;
         self.lanes[lane].running -= 1;
         self.promotions.in_flight -= usize::from(promoted);
-        self.tenants.items[tenant].in_flight -= 1;
+
         self.enter_idle(tenant);
     }
 
@@ -106,9 +107,9 @@ impl Scheduler {
     }
 
     /// Makes the cost final, unless it is already. The slot stays held.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn conclude(&mut self, id: RequestId, outcome: Outcome, out: &mut Events) {
-        let Request { flow, cost: estimate, .. } = self.requests[id];
+        let Request { tenant, lane, cost: estimate, .. } = self.requests[id];
         let Some(running) = self.running(id).filter(|running| !running.concluded) else { return };
         let before = running.metered;
         running.concluded = true;
@@ -122,17 +123,20 @@ impl Scheduler {
             _ => Kind::Settled { cost: running.metered },
         };
         self.recharge(id, before);
-        out.push(Event { kind, tags: self.tags(flow), wake: None });
+        out.push(Event { kind, tags: self.tags(tenant, lane), wake: None });
     }
 
     /// Under `Charge::Cost`, follows a change in the known cost from `before`. What is known counts
     /// as service, and what is left of the estimate as provisional.
     #[inline]
     fn recharge(&mut self, id: RequestId, before: u64) {
-        if self.rules.charge != Charge::Cost {
-            return;
+        if self.rules.charge == Charge::Cost {
+            self.recharge_cost(id, before);
         }
-        let Request { flow, cost: estimate, .. } = self.requests[id];
+    }
+
+    fn recharge_cost(&mut self, id: RequestId, before: u64) {
+        let Request { flow, tenant, lane, cost: estimate, .. } = self.requests[id];
         let Some(&mut Running { metered, concluded, .. }) = self.running(id) else { return };
         let provisional = if concluded { 0 } else { estimate.saturating_sub(metered) };
         let change = Adjustment {
@@ -140,9 +144,9 @@ impl Scheduler {
             charged: metered.saturating_sub(before).into(),
             refunded: before.saturating_sub(metered).into(),
         };
-        let Flow { tenant, lane, .. } = self.tree[flow];
+
         self.tree.adjust(flow, change, &self.tariff(lane));
-        let recent = self.recent(tenant);
+        let recent = &mut self.touch(tenant).recent;
         recent.usage = (recent.usage + (metered as i64 - before as i64) as f32).max(0.0);
     }
 
@@ -159,12 +163,9 @@ impl Scheduler {
         if running.holders > 0 {
             return;
         }
+        let Request { tenant, lane, .. } = self.requests[id];
         self.conclude(id, Outcome::Unsettled, out);
-        out.push(Event {
-            kind: Kind::Released,
-            tags: self.tags(self.requests[id].flow),
-            wake: None,
-        });
+        out.push(Event { kind: Kind::Released, tags: self.tags(tenant, lane), wake: None });
         self.vacate_slot(id);
         self.requests.remove(id);
         self.dispatch(out);

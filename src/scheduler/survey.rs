@@ -13,11 +13,10 @@ const STEP: usize = 512;
 pub(crate) struct Cursor(usize);
 
 impl Cursor {
-    /// The next indices below `span`, or `None` at the end.
-    fn step(&mut self, span: usize) -> Option<std::ops::Range<usize>> {
-        let range = self.0..span.min(self.0 + STEP);
-        self.0 += STEP;
-        (!range.is_empty()).then_some(range)
+    fn step(&mut self, span: usize) -> std::ops::Range<usize> {
+        let start = self.0;
+        self.0 = span.min(start + STEP);
+        start..self.0
     }
 }
 
@@ -33,11 +32,8 @@ pub(crate) struct TenantReport {
 impl Scheduler {
     /// Applies the policy's weights to some more tenants and groups. Returns whether to call again.
     pub(crate) fn reweigh_step(&mut self, cursor: &mut Cursor) -> bool {
-        let Some(indices) = cursor.step(self.tenants.items.span().max(self.groups.items.span()))
-        else {
-            return false;
-        };
-        for index in indices {
+        let span = self.tenants.items.span().max(self.groups.items.span());
+        for index in cursor.step(span) {
             if let Some(tenant) = self.tenants.items.id_at(index) {
                 self.standing(tenant);
             }
@@ -45,7 +41,7 @@ impl Scheduler {
                 self.reweigh_group(group);
             }
         }
-        true
+        cursor.0 < span
     }
 
     /// Forgets some tenants that have been idle for long. Returns whether to call again.
@@ -53,13 +49,16 @@ impl Scheduler {
         (0..STEP / 4).all(|_| self.forget_one(0))
     }
 
-    /// Reports on some more tenants. Returns whether to call again.
+    /// Reports on some more tenants. Returns whether there were any to look at.
     pub(crate) fn report_step(&self, cursor: &mut Cursor, reports: &mut Vec<TenantReport>) -> bool {
-        let Some(indices) = cursor.step(self.tenants.items.span()) else { return false };
+        let indices = cursor.step(self.tenants.items.span());
+        if indices.is_empty() {
+            return false;
+        }
         for id in indices.filter_map(|index| self.tenants.items.id_at(index)) {
             let tenant = &self.tenants.items[id];
             let mut recent = tenant.recent;
-            recent.update(self.period(), self.clock.contended_time());
+            recent.update(self.clock.period, self.clock.contended_time());
             reports.push(TenantReport {
                 name: tenant.name.clone(),
                 in_flight: tenant.in_flight as usize,
@@ -74,6 +73,6 @@ impl Scheduler {
 
     /// The tenants that were rejected most, lately, and how often.
     pub(crate) fn recent_rejections(&mut self) -> impl Iterator<Item = (&Name, u64)> {
-        self.rejections.counts(self.period())
+        self.rejections.counts(self.clock.period)
     }
 }

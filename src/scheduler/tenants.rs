@@ -2,7 +2,7 @@
 
 use super::Scheduler;
 use super::flows::FlowId;
-use super::recent::{Period, Recent};
+use super::recent::Recent;
 use super::store::{Id, Links, NameHash};
 use crate::name::Name;
 use crate::weight::Weight;
@@ -84,29 +84,34 @@ impl Scheduler {
         }
     }
 
-    /// Call after taking a request from the tenant.
+    /// Call after `touch`ing the tenant to take a request from it.
     #[inline]
     pub(super) fn enter_idle(&mut self, id: TenantId) {
         if self.tenants.items[id].is_idle() {
-            self.recent(id);
             self.idle.push(&mut self.tenants.items, links, id);
         }
     }
 
-    /// The tenant's statistics, brought up to date.
+    /// The tenant, with its statistics brought up to date, which also marks it as recently seen.
     #[inline]
-    pub(super) fn recent(&mut self, id: TenantId) -> &mut Recent {
-        let recent = &mut self.tenants.items[id].recent;
-        recent.update(Period::of(self.clock.now), self.clock.contended_time());
-        recent
+    pub(super) fn touch(&mut self, id: TenantId) -> &mut Tenant {
+        let tenant = &mut self.tenants.items[id];
+        tenant.recent.update(self.clock.period, self.clock.contended_time());
+        tenant
     }
 
     /// Whether tenants must be forgotten before `extra` more are added. Flows count too, since
     /// one tenant can have many.
-    #[inline]
-    pub(super) fn is_overfull(&self, extra: usize) -> bool {
+    fn is_overfull(&self, extra: usize) -> bool {
         let limit = self.limits.max_tracked_tenants;
         self.tenants.items.len() + extra > limit || self.tree.len() > limit.saturating_mul(4)
+    }
+
+    pub(super) fn trim(&mut self) {
+        if self.is_overfull(0) {
+            self.forget_step();
+        }
+        self.may_be_overfull = self.is_overfull(0);
     }
 
     /// Takes one step towards forgetting what it should. Returns whether there was one to take.
@@ -115,9 +120,7 @@ impl Scheduler {
         if self.is_overfull(extra) {
             let least = self.least_indebted(oldest);
             self.forget(least);
-        } else if Period::of(self.clock.now).since(self.tenants.items[oldest].recent.period)
-            < IDLE_PERIODS
-        {
+        } else if self.clock.period.since(self.tenants.items[oldest].recent.period) < IDLE_PERIODS {
             return false;
         } else if self.debt(oldest) == 0.0 {
             self.forget(oldest);
@@ -146,6 +149,7 @@ impl Scheduler {
     /// Sends an idle tenant to the back of the list.
     fn reprieve(&mut self, id: TenantId) {
         self.leave_idle(id);
+        self.touch(id);
         self.enter_idle(id);
     }
 

@@ -2,7 +2,7 @@
 
 use super::Scheduler;
 use super::event::Tags;
-use super::flows::{FlowId, GroupId};
+use super::flows::GroupId;
 use super::lanes::LaneKey;
 use super::store::NameHash;
 use super::tenants::{Standing, TenantId};
@@ -32,11 +32,14 @@ impl Scheduler {
         let standing = Standing { listed, ticket_weight: ticket.weight.unwrap_or(Weight::ONE) };
         let profile = ticket.profile.as_ref().and_then(|name| self.rules.profiles.position(name));
         let lane = self.lanes.key(profile, ticket.class);
-        let group = self.group_for(ticket, tenant, standing, lane).cloned();
+        let may_be_grouped =
+            ticket.group.is_some() || listed.is_some() || self.rules.other_weight.is_some();
+        let group = may_be_grouped
+            .then(|| self.group_for(ticket, tenant, standing, lane).cloned())
+            .flatten();
         Placement { hash, tenant, standing, lane, group }
     }
 
-    #[inline]
     fn group_for<'a>(
         &'a self,
         ticket: &'a Ticket,
@@ -147,14 +150,17 @@ impl Scheduler {
         }
     }
 
-    #[inline]
-    pub(super) fn tags(&mut self, flow: FlowId) -> Tags {
-        let standing = self.standing(self.tree[flow].tenant);
-        self.tags_of(standing, self.tree[flow].lane)
+    #[inline(always)]
+    pub(super) fn tags(&mut self, tenant: TenantId, lane: LaneKey) -> Tags {
+        if self.rules.tenants.is_empty() && self.rules.profiles.is_empty() {
+            return Tags { class: lane.class(), tenant: None, profile: None };
+        }
+        let standing = self.standing(tenant);
+        self.tags_of(standing, lane)
     }
 
     #[inline]
     pub(super) fn tags_of(&self, standing: Standing, lane: LaneKey) -> Tags {
-        Tags { class: lane.class, tenant: standing.listed, profile: self.lanes.position(lane) }
+        Tags { class: lane.class(), tenant: standing.listed, profile: self.lanes.position(lane) }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use super::recent::Period;
+
 /// While requests come this fast and nobody waits, one reading of the clock serves many.
 const BUSY_GAP: Duration = Duration::from_millis(1);
 /// Odd, so that the readings fall on arrivals and releases alike.
@@ -25,6 +27,11 @@ impl Time {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
 
+    #[inline]
+    pub(super) fn seconds_since(self, earlier: Self) -> f32 {
+        self.0.saturating_sub(earlier.0) as i64 as f32 / 1e9
+    }
+
     /// How many whole periods of `seconds` have passed.
     #[inline]
     pub(super) fn periods(self, seconds: u64) -> u32 {
@@ -42,6 +49,8 @@ pub(super) struct Clock {
     /// Time passes for slot-time charges only while a request waits. So a request that starts and
     /// ends without contention needs no reading, and leaves no debt.
     contended_nanos: u64,
+    contended_micros: u64,
+    pub(super) period: Period,
     era: u64,
     era_is_used: bool,
 }
@@ -57,15 +66,18 @@ impl Clock {
     }
 
     /// `contended` says whether a request has waited since the last reading.
+    #[inline]
     pub(super) fn advance(&mut self, now: Time, contended: bool) {
         let elapsed = now.0.saturating_sub(self.now.0);
         if contended {
             self.contended_nanos += elapsed;
+            self.contended_micros = self.contended_nanos / 1000;
             self.era_is_used = true;
         }
         let busy = u128::from(elapsed) < BUSY_GAP.as_nanos();
         self.readings_to_skip = if busy { SKIPPED_READINGS } else { 0 };
         self.now = self.now.max(now);
+        self.period = Period::of(self.now);
         self.fresh = true;
     }
 
@@ -80,7 +92,7 @@ impl Clock {
     /// In microseconds.
     #[inline]
     pub(super) fn contended_time(&self) -> u64 {
-        self.contended_nanos / 1000
+        self.contended_micros
     }
 
     /// The contended time at which the current era began.
@@ -93,7 +105,8 @@ impl Clock {
     pub(super) fn start_era(&mut self) {
         if std::mem::take(&mut self.era_is_used) {
             self.contended_nanos += 1000;
-            self.era = self.contended_time();
+            self.contended_micros += 1;
+            self.era = self.contended_micros;
         }
     }
 }

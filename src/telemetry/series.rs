@@ -164,7 +164,7 @@ impl PartitionSeries {
         (!named.profiles.is_empty() || !named.tenants.is_empty()).then_some(named)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn record(&self, event: &Event, named: Option<&NamedSeries>) {
         let class = &self.classes[event.tags.class];
         let profile =
@@ -178,9 +178,9 @@ impl PartitionSeries {
                     class.promotions.increment(1);
                 }
             }
-            Kind::Admitted { waited, cost } => {
+            Kind::Admitted { waited_seconds, cost } => {
                 class.admitted.increment(1);
-                class.queue_wait.record(waited);
+                class.queue_wait.record(waited_seconds);
                 profile().provisional_cost.increment(cost);
             }
             Kind::Rejected { from, reason } => {

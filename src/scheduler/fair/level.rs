@@ -98,7 +98,7 @@ impl VirtualClock {
         if on_credit {
             // Serving a newcomer leaves virtual time where it is, so a stream of new ids would
             // starve a steady tenant. Credit everyone with their part of the work instead.
-            let part = scaled(share.weight) as f64 / self.active_weight.max(1) as f64;
+            let part = scaled(share.weight()) as f64 / self.active_weight.max(1) as f64;
             let part = (part * (1u64 << 32) as f64) as u64;
             self.now = self.now.saturating_add(fraction_of(size, part));
         }
@@ -111,7 +111,7 @@ impl VirtualClock {
         self.sync(tariff);
         match share.tag.saturating_sub(self.now) {
             0 => 0.0,
-            ahead => ahead as f64 * share.weight.get(),
+            ahead => ahead as f64 * share.weight().get(),
         }
     }
 }

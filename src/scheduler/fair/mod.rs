@@ -13,7 +13,7 @@ mod share;
 use level::VirtualClock;
 use share::{Share, Virtual};
 
-use super::store::{Arena, Heap, Id, Positions};
+use super::store::{Arena, Heap, Id, Key, Positions};
 use crate::policy::Charge;
 use crate::weight::Weight;
 
@@ -42,10 +42,18 @@ pub(super) struct Adjustment {
 pub(super) struct OnCredit([bool; 2]);
 
 /// Equal keys are served in the order in which they were set.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy)]
 struct Turn {
     key: Virtual,
     order: u64,
+}
+
+impl Key for Turn {
+    /// Without a branch, because which of two is less cannot be predicted.
+    #[inline]
+    fn precedes(&self, other: &Self) -> bool {
+        (self.key < other.key) | ((self.key == other.key) & (self.order < other.order))
+    }
 }
 
 pub(super) struct Level<T> {
@@ -128,7 +136,8 @@ impl<T> Tree<T> {
     /// Removes an inactive leaf, and the branch above it if that was its last. Returns whether
     /// a branch went too.
     pub(super) fn remove(&mut self, id: Id<Node<T>>) -> bool {
-        let level = self.nodes.remove(id).level;
+        let level = self.nodes[id].level;
+        self.nodes.remove(id);
         self.levels[level].members -= 1;
         let Level { members: 0, branch: Some(branch), .. } = self.levels[level] else {
             return false;
@@ -157,7 +166,7 @@ impl<T> Tree<T> {
             let node = &mut self.nodes[id];
             let level = &mut self.levels[node.level];
             if !node.is_active() {
-                level.clock.activate(node.share.weight);
+                level.clock.activate(node.share.weight());
             }
             node.ready = true;
             node.share.sync(tariff);
@@ -177,7 +186,7 @@ impl<T> Tree<T> {
             let level = &mut self.levels[node.level];
             node.ready = false;
             if !node.is_active() {
-                level.clock.deactivate(node.share.weight);
+                level.clock.deactivate(node.share.weight());
             }
             level.ready.remove(&mut self.positions, id);
             next = level.branch.filter(|_| level.ready.is_empty());
@@ -220,7 +229,7 @@ impl<T> Tree<T> {
     }
 
     /// A request of the leaf takes a slot. A leaf that it waited in must still be ready.
-    #[inline]
+    #[inline(always)]
     pub(super) fn start(&mut self, leaf: Id<Node<T>>, cost: u64, tariff: &Tariff) -> OnCredit {
         let (mut on_credit, mut out_of_range) = (OnCredit::default(), false);
         let mut next = Some(leaf);
@@ -229,7 +238,7 @@ impl<T> Tree<T> {
             let node = &mut self.nodes[id];
             let level = &mut self.levels[node.level];
             if !node.is_active() {
-                level.clock.activate(node.share.weight);
+                level.clock.activate(node.share.weight());
             }
             node.share.sync(tariff);
             if tariff.contended {
@@ -285,7 +294,7 @@ impl<T> Tree<T> {
             }
             node.share.running -= 1;
             if !node.is_active() {
-                level.clock.deactivate(node.share.weight);
+                level.clock.deactivate(node.share.weight());
             }
             next = level.branch;
             self.rekey_if_lower(id, tariff);
@@ -295,16 +304,16 @@ impl<T> Tree<T> {
     /// Service from now on counts at the new weight; the debt so far stays as it is.
     pub(super) fn set_weight(&mut self, id: Id<Node<T>>, weight: Weight, tariff: &Tariff) {
         let node = &mut self.nodes[id];
-        if node.share.weight == weight {
+        if node.share.weight() == weight {
             return;
         }
         node.share.sync(tariff);
         if node.is_active() {
             let clock = &mut self.levels[node.level].clock;
-            clock.deactivate(node.share.weight);
+            clock.deactivate(node.share.weight());
             clock.activate(weight);
         }
-        node.share.weight = weight;
+        node.share.set_weight(weight);
         self.rekey_if_lower(id, tariff);
     }
 

@@ -21,12 +21,31 @@ pub(super) struct Share {
     /// The contended time up to which `tag` is current.
     synced_at: u64,
     pub(super) running: u32,
-    pub(super) weight: Weight,
+    weight: Weight,
+    /// The virtual time that one unit of work takes.
+    stride: u64,
 }
 
 impl Share {
     pub(super) fn new(weight: Weight) -> Self {
-        Self { tag: 0, joined_at: 0, load: 0, synced_at: 0, running: 0, weight }
+        Self {
+            tag: 0,
+            joined_at: 0,
+            load: 0,
+            synced_at: 0,
+            running: 0,
+            weight,
+            stride: stride(weight),
+        }
+    }
+
+    #[inline]
+    pub(super) fn weight(&self) -> Weight {
+        self.weight
+    }
+
+    pub(super) fn set_weight(&mut self, weight: Weight) {
+        (self.weight, self.stride) = (weight, stride(weight));
     }
 
     /// Brings the tag up to date. It must be before the load or the weight changes.
@@ -44,11 +63,15 @@ impl Share {
         self.synced_at = tariff.now;
     }
 
+    #[inline]
     pub(super) fn per_weight(&self, work: u128) -> Virtual {
-        let stride = ((1u64 << 32) as f64 / self.weight.get()) as i64 as u64;
-        work.saturating_mul(stride.into())
+        match u64::try_from(work) {
+            Ok(work) => u128::from(work) * u128::from(self.stride),
+            Err(_) => work.saturating_mul(self.stride.into()),
+        }
     }
 
+    #[inline]
     pub(super) fn add(&mut self, work: u128) {
         self.tag = self.tag.saturating_add(self.per_weight(work));
     }
@@ -64,6 +87,7 @@ impl Share {
 
     /// The order of service, least first. What is running counts in advance, or one share would
     /// take every free slot before its first charge arrived.
+    #[inline]
     pub(super) fn key(&self, tariff: &Tariff) -> Virtual {
         let outstanding = match tariff.charge {
             Charge::SlotTime => u128::from(self.load) * u128::from(tariff.typical_hold),
@@ -73,6 +97,7 @@ impl Share {
     }
 
     /// Takes away any credit beyond `allowance` that dates from before the share began to wait.
+    #[inline]
     pub(super) fn limit_credit(&mut self, allowance: Virtual, tariff: &Tariff) {
         // A provisional cost is paid for out of the credit that built up while its request ran.
         let paid = match tariff.charge {
@@ -81,4 +106,8 @@ impl Share {
         };
         self.tag = self.tag.max(self.joined_at.saturating_sub(allowance).saturating_sub(paid));
     }
+}
+
+fn stride(weight: Weight) -> u64 {
+    ((1u64 << 32) as f64 / weight.get()) as u64
 }

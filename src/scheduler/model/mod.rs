@@ -12,8 +12,12 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use self::operations::{Operation, Setup, operation, setup};
 use self::reference::{Reference, Stage};
-use super::{Cursor, Events, Outcome, Scheduler, Time};
+use super::{Cursor, Event, Events, Outcome, Scheduler, Time};
 use crate::policy::Charge;
+
+fn take(events: &mut Events) -> Vec<Event> {
+    std::mem::take(events).parts().concat()
+}
 
 struct Run {
     scheduler: Scheduler,
@@ -40,10 +44,10 @@ impl Run {
         if let Operation::Wait(millis) = operation {
             self.now = self.now.plus(Duration::from_millis(*millis));
         }
-        let (mut events, mut reading) = (Events::new(), None);
+        let (mut events, mut reading) = (Events::default(), None);
         self.scheduler.begin(|| *reading.insert(self.now), &mut events);
         self.reference.begin(reading);
-        self.reference.follow(&std::mem::take(&mut events));
+        self.reference.follow(&take(&mut events));
         self.reference.check_nothing_is_overdue();
 
         self.apply(operation, &mut events);
@@ -67,7 +71,7 @@ impl Run {
         match (operation, target.map(|position| (position, reference.requests[position].id))) {
             (Operation::Arrive(ticket), _) => {
                 let result = scheduler.arrive(ticket, events);
-                return reference.arrive(ticket, result, events);
+                return reference.arrive(ticket, result, &take(events));
             }
             (Operation::TryRun(ticket), _) => {
                 reference.try_run(ticket, scheduler.try_run(ticket, events))
@@ -101,7 +105,7 @@ impl Run {
             (&Operation::Revise(ceiling), _) => {
                 scheduler.begin_at(self.now, events);
                 reference.begin(Some(self.now));
-                reference.follow(&std::mem::take(events));
+                reference.follow(&take(events));
                 reference.adaptive_ceiling = ceiling;
                 scheduler.set_adaptive_ceiling(ceiling, events);
             }
@@ -119,7 +123,7 @@ impl Run {
             }
             _ => {}
         }
-        reference.follow(events);
+        reference.follow(&take(events));
     }
 
     /// Brings every request to its outcome, after which nothing may be left.
@@ -131,9 +135,9 @@ impl Run {
             self.step(&Operation::Release(0));
         }
         let scheduler = &mut self.scheduler;
-        scheduler.set_adaptive_ceiling(None, &mut Events::new());
+        scheduler.set_adaptive_ceiling(None, &mut Events::default());
         scheduler.clock.start_era();
-        scheduler.begin_at(self.now.plus(Duration::from_secs(3600)), &mut Events::new());
+        scheduler.begin_at(self.now.plus(Duration::from_secs(3600)), &mut Events::default());
         while scheduler.forget_step() {}
         assert_eq!(scheduler.next_deadline(), Time::NEVER);
         let sizes = [

@@ -1,10 +1,11 @@
-//! A slab with typed indices.
+//! Storage with typed indices that are reused.
+//!
+//! Unlike `slab`, it checks in debug builds only that an index is in use. A request looks up
+//! dozens of items, so that check was a measurable part of its cost.
 
 use std::marker::PhantomData;
 use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
-
-use slab::Slab;
 
 /// The place of a `T` in its [`Arena`]. An optional one takes four bytes too.
 pub(crate) struct Id<T>(NonZeroU32, PhantomData<fn() -> T>);
@@ -39,45 +40,61 @@ impl<T> std::fmt::Debug for Id<T> {
     }
 }
 
-pub(crate) struct Arena<T>(Slab<T>);
+pub(crate) struct Arena<T> {
+    /// A removed item stays here until its place is reused.
+    items: Vec<T>,
+    in_use: Vec<bool>,
+    free: Vec<Id<T>>,
+}
 
 impl<T> Arena<T> {
     #[inline]
     pub(crate) fn insert(&mut self, item: T) -> Id<T> {
-        Id::new(self.0.insert(item))
+        let Some(id) = self.free.pop() else { return self.grow(item) };
+        self.items[id.index()] = item;
+        self.in_use[id.index()] = true;
+        id
+    }
+
+    #[cold]
+    fn grow(&mut self, item: T) -> Id<T> {
+        self.items.push(item);
+        self.in_use.push(true);
+        Id::new(self.items.len() - 1)
     }
 
     #[inline]
-    pub(crate) fn remove(&mut self, id: Id<T>) -> T {
-        self.0.remove(id.index())
+    pub(crate) fn remove(&mut self, id: Id<T>) {
+        assert!(std::mem::take(&mut self.in_use[id.index()]), "removed twice");
+        self.free.push(id);
     }
 
     pub(crate) fn get(&self, id: Id<T>) -> Option<&T> {
-        self.0.get(id.index())
+        self.id_at(id.index()).map(|id| &self[id])
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.0.len()
+        self.items.len() - self.free.len()
     }
 
     /// One more than the highest index that can be in use.
     pub(crate) fn span(&self) -> usize {
-        self.0.capacity()
+        self.items.len()
     }
 
     /// The id of the item at `index`, for walks that let go of the lock on the way.
     pub(crate) fn id_at(&self, index: usize) -> Option<Id<T>> {
-        self.0.contains(index).then(|| Id::new(index))
+        self.in_use.get(index)?.then(|| Id::new(index))
     }
 
     pub(crate) fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.0.iter_mut().map(|(_, item)| item)
+        self.items.iter_mut().zip(&self.in_use).filter_map(|(item, in_use)| in_use.then_some(item))
     }
 }
 
 impl<T> Default for Arena<T> {
     fn default() -> Self {
-        Self(Slab::new())
+        Self { items: Vec::new(), in_use: Vec::new(), free: Vec::new() }
     }
 }
 
@@ -86,13 +103,15 @@ impl<T> Index<Id<T>> for Arena<T> {
 
     #[inline]
     fn index(&self, id: Id<T>) -> &T {
-        &self.0[id.index()]
+        debug_assert!(self.in_use[id.index()]);
+        &self.items[id.index()]
     }
 }
 
 impl<T> IndexMut<Id<T>> for Arena<T> {
     #[inline]
     fn index_mut(&mut self, id: Id<T>) -> &mut T {
-        &mut self.0[id.index()]
+        debug_assert!(self.in_use[id.index()]);
+        &mut self.items[id.index()]
     }
 }

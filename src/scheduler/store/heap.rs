@@ -15,9 +15,20 @@ impl Positions {
     }
 }
 
+pub(crate) trait Key: Copy {
+    fn precedes(&self, other: &Self) -> bool;
+}
+
+impl<K: Ord + Copy> Key for K {
+    #[inline]
+    fn precedes(&self, other: &Self) -> bool {
+        self < other
+    }
+}
+
 pub(crate) struct Heap<K, T>(Vec<(K, Id<T>)>);
 
-impl<K: Ord + Copy, T> Heap<K, T> {
+impl<K: Key, T> Heap<K, T> {
     pub(crate) fn peek(&self) -> Option<(K, Id<T>)> {
         self.0.first().copied()
     }
@@ -56,37 +67,40 @@ impl<K: Ord + Copy, T> Heap<K, T> {
     }
 
     /// Moves the hole at `hole` to where `entry` belongs, and fills it.
-    fn settle(&mut self, positions: &mut Positions, mut hole: usize, entry: (K, Id<T>)) {
-        let start = hole;
-        while hole > 0 {
+    fn settle(&mut self, positions: &mut Positions, start: usize, entry: (K, Id<T>)) {
+        let (entries, positions) = (self.0.as_mut_slice(), positions.0.as_mut_slice());
+        let mut hole = start;
+        let mut fill = |entries: &mut [(K, Id<T>)], hole: usize, entry: (K, Id<T>)| {
+            entries[hole] = entry;
+            positions[entry.1.index()] = hole as u32;
+        };
+        while hole > 0 && entry.0.precedes(&entries[(hole - 1) / CHILDREN].0) {
             let parent = (hole - 1) / CHILDREN;
-            if self.0[parent].0 <= entry.0 {
-                break;
-            }
-            self.put(positions, hole, self.0[parent]);
+            fill(entries, hole, entries[parent]);
             hole = parent;
         }
         if hole == start {
             while let Some(child) =
-                self.least_child(hole).filter(|&child| self.0[child].0 < entry.0)
+                least_child(entries, hole).filter(|&child| entries[child].0.precedes(&entry.0))
             {
-                self.put(positions, hole, self.0[child]);
+                fill(entries, hole, entries[child]);
                 hole = child;
             }
         }
-        self.put(positions, hole, entry);
+        fill(entries, hole, entry);
     }
+}
 
-    fn least_child(&self, parent: usize) -> Option<usize> {
-        let first = parent * CHILDREN + 1;
-        let children = self.0.get(first..)?.iter().take(CHILDREN);
-        children.enumerate().min_by_key(|(_, entry)| entry.0).map(|(offset, _)| first + offset)
-    }
-
-    fn put(&mut self, positions: &mut Positions, position: usize, entry: (K, Id<T>)) {
-        self.0[position] = entry;
-        positions.0[entry.1.index()] = position as u32;
-    }
+#[inline]
+fn least_child<K: Key, T>(entries: &[(K, T)], parent: usize) -> Option<usize> {
+    let first = parent * CHILDREN + 1;
+    let children = entries.get(first..)?;
+    let lesser = |a: usize, b: usize| if children[b].0.precedes(&children[a].0) { b } else { a };
+    let least = match children.len() {
+        CHILDREN.. => lesser(lesser(0, 1), lesser(2, 3)),
+        few => (0..few).reduce(lesser)?,
+    };
+    Some(first + least)
 }
 
 impl<K, T> Default for Heap<K, T> {
@@ -116,7 +130,8 @@ mod tests {
                 heap.update(&mut positions, id, key);
             } else {
                 let id = ids.swap_remove(rng.usize(..ids.len()));
-                assert_eq!(heap.key(&positions, id), keys.remove(id));
+                assert_eq!(heap.key(&positions, id), keys[id]);
+                keys.remove(id);
                 heap.remove(&mut positions, id);
             }
             if step % 1000 == 0 {

@@ -7,6 +7,6 @@ mod table;
 
 pub(super) use arena::Arena;
 pub(crate) use arena::Id;
-pub(super) use heap::{Heap, Positions};
+pub(super) use heap::{Heap, Key, Positions};
 pub(super) use list::{Links, List};
 pub(super) use table::{NameHash, Table};

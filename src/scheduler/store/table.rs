@@ -56,12 +56,11 @@ impl<T: AsRef<Name>> Table<T> {
         id
     }
 
-    pub(crate) fn remove(&mut self, id: Id<T>) -> T {
-        let item = self.items.remove(id);
-        let hash = self.hash(item.as_ref());
+    pub(crate) fn remove(&mut self, id: Id<T>) {
+        let hash = self.hash(self.items[id].as_ref());
         if let Ok(entry) = self.index.find_entry(hash.wide(), |&(_, other)| other == id) {
             entry.remove();
         }
-        item
+        self.items.remove(id);
     }
 }

@@ -89,7 +89,7 @@ impl Reference {
                 Some(terms) => terms.weight,
                 None => return from_ticket(tenant),
             },
-            (None, Some(&Name::OTHER)) => self.rules.other_weight,
+            (None, Some(group)) if *group == Name::OTHER => self.rules.other_weight,
             (None, group) => self.rules.groups.get(group.unwrap()).copied(),
         };
         declared.map_or(1.0, |weight| weight.get())
