@@ -69,7 +69,7 @@ fn one_shot_groups_are_forgotten_with_their_tenants() {
     );
 }
 
-/// The allocations of 10,000 requests from `tasks` tasks, once everything has grown to size.
+/// The allocations of 40,000 requests from `tasks` tasks, once everything has grown to size.
 fn allocations_in_steady_state(capacity: usize, tasks: usize) -> u64 {
     let inner = service_fn(async |_| {
         tokio::task::yield_now().await;
@@ -96,7 +96,9 @@ fn allocations_in_steady_state(capacity: usize, tasks: usize) -> u64 {
         }
     };
     runtime.block_on(serve_until(50_000));
-    measure(|| runtime.block_on(serve_until(60_000))).count_total
+    // `block_on` itself allocates, the same each time.
+let [few, many] = [60_000, 110_000].map(|count| measure(|| runtime.block_on(serve_until(count))).count_total);
+many - few
 }
 
 #[test]
