@@ -49,7 +49,8 @@ mod ticket;
 mod weight;
 
 pub use crate::admission::{
-    Acquire, Admission, Meter, PartitionSnapshot, Permit, SlotGuard, Snapshot, TenantSnapshot,
+    Acquire, Admission, Meter, OverrideSnapshot, PartitionSnapshot, Permit, SlotGuard, Snapshot,
+    TenantSnapshot,
 };
 #[cfg(feature = "http")]
 pub use crate::http::{
@@ -58,7 +59,7 @@ pub use crate::http::{
 };
 pub use crate::layer::{Extractor, FairAdmission, FairAdmissionLayer, OnResponse, ResponseFuture};
 pub use crate::policy::{
-    Charge, Fallback, PartitionPolicy, Policy, PolicyBuilder, PolicyError, ProfilePolicy,
+    Charge, Fallback, Override, PartitionPolicy, Policy, PolicyBuilder, PolicyError, ProfilePolicy,
     TenantPolicy,
 };
 pub use crate::rejection::{Reason, Rejection};

@@ -24,11 +24,17 @@ pub enum Reason {
     Refused,
     /// The ticket names a partition that is not declared, and the policy refuses those.
     UnknownPartition,
+    /// The policy, or an [`Override`](crate::Override), blocks the tenant.
+    Blocked,
+    /// The request gave up its slot to one of a higher class, before its response began.
+    Preempted,
+    /// The request lost its slot because its response made no progress for the idle timeout.
+    Idle,
 }
 
 impl Reason {
     /// In the order of declaration.
-    pub(crate) const ALL: [Self; 7] = [
+    pub(crate) const ALL: [Self; 10] = [
         Self::TenantQueueFull,
         Self::QueueFull,
         Self::Displaced,
@@ -36,6 +42,9 @@ impl Reason {
         Self::Closed,
         Self::Refused,
         Self::UnknownPartition,
+        Self::Blocked,
+        Self::Preempted,
+        Self::Idle,
     ];
 
     /// A stable code in snake case, as in metric labels and HTTP responses.
@@ -48,12 +57,15 @@ impl Reason {
             Self::Closed => "closed",
             Self::Refused => "refused",
             Self::UnknownPartition => "unknown_partition",
+            Self::Blocked => "blocked",
+            Self::Preempted => "preempted",
+            Self::Idle => "idle",
         }
     }
 
     /// Whether the same request may succeed later.
     pub fn is_retryable(self) -> bool {
-        !matches!(self, Self::Refused | Self::UnknownPartition)
+        !matches!(self, Self::Refused | Self::UnknownPartition | Self::Blocked)
     }
 }
 
@@ -67,6 +79,9 @@ impl fmt::Display for Reason {
             Self::Closed => "the service is shutting down",
             Self::Refused => "the request was not accepted for any tenant",
             Self::UnknownPartition => "the request names an unknown partition",
+            Self::Blocked => "the tenant is blocked",
+            Self::Preempted => "the request lost its slot to a more urgent one",
+            Self::Idle => "the response made no progress for too long",
         })
     }
 }
@@ -85,7 +100,7 @@ impl Verdict {
     }
 }
 
-/// The error for a request that was not admitted.
+/// The error for a request that was not admitted, or whose slot was taken back.
 ///
 /// Its `Display` text leaves out the tenant, so it is safe to log and to send to the client.
 ///

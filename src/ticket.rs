@@ -88,6 +88,7 @@ pub struct Ticket {
     pub(crate) partition: Option<Name>,
     pub(crate) profile: Option<Name>,
     pub(crate) group: Option<Name>,
+    pub(crate) tier: Option<Name>,
     pub(crate) class: Class,
     pub(crate) cost: u64,
     pub(crate) weight: Option<Weight>,
@@ -105,6 +106,7 @@ impl Ticket {
             partition: None,
             profile: None,
             group: None,
+            tier: None,
             class: Class::Default,
             cost: 1,
             weight: None,
@@ -151,7 +153,14 @@ impl Ticket {
         self
     }
 
-    /// Sets the tenant's weight, unless the policy names the tenant.
+    /// Names the tenant's [tier](crate::PolicyBuilder::tier). The tenant's latest ticket decides, and
+    /// an undeclared name means none.
+    pub fn tier(mut self, name: impl AsRef<str>) -> Self {
+        self.tier = Some(Name::new(name.as_ref()));
+        self
+    }
+
+    /// Sets the tenant's weight, unless the policy names the tenant or its tier, or sets a default.
     ///
     /// The tenant's latest ticket decides, for its waiting requests too. A weight that is not
     /// finite and positive is ignored; others are clamped to `1e-6..=1e6`.

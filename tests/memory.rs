@@ -97,8 +97,9 @@ fn allocations_in_steady_state(capacity: usize, tasks: usize) -> u64 {
     };
     runtime.block_on(serve_until(50_000));
     // `block_on` itself allocates, the same each time.
-let [few, many] = [60_000, 110_000].map(|count| measure(|| runtime.block_on(serve_until(count))).count_total);
-many - few
+    let [few, many] =
+        [60_000, 110_000].map(|count| measure(|| runtime.block_on(serve_until(count))).count_total);
+    many - few
 }
 
 #[test]

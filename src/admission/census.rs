@@ -1,27 +1,50 @@
-//! Takes a partition's snapshot, in steps short enough that requests do not notice.
+//! Takes the snapshot, in steps short enough that requests do not notice.
+
+use std::sync::Arc;
 
 use super::partition::Partition;
-use super::snapshot::{PartitionSnapshot, TenantSnapshot};
+use super::roster::Roster;
+use super::snapshot::{OverrideSnapshot, PartitionSnapshot, Snapshot, TenantSnapshot};
 use super::sync;
 use crate::name::{Name, NameMap};
-use crate::scheduler::{Cursor, Scheduler};
+use crate::scheduler::{Cursor, Scheduler, TenantReport};
 
 const TOP: usize = 10;
-const MEASURES: [fn(&TenantSnapshot) -> f64; 4] = [
-    |tenant| tenant.in_flight as f64,
-    |tenant| tenant.queued as f64,
-    |tenant| tenant.recent_share,
-    |tenant| tenant.recent_rejections as f64,
+const MEASURES: [fn(&Row) -> f64; 4] = [
+    |row| row.report.in_flight as f64,
+    |row| row.report.queued as f64,
+    |row| row.report.usage,
+    |row| row.rejections as f64,
 ];
 
+pub(super) fn take(declared: &[Arc<Partition>], roster: &Roster) -> Snapshot {
+    let mut removed = roster.partitions();
+    removed.retain(|partition| {
+        !declared.iter().any(|other| Arc::ptr_eq(partition, other)) && !partition.is_drained()
+    });
+    let declared = declared.iter().map(|partition| partition.snapshot(false));
+    let partitions =
+        declared.chain(removed.iter().map(|partition| partition.snapshot(true))).collect();
+
+    let overrides = roster.overrides().into_iter().map(|(tenant, in_force)| OverrideSnapshot {
+        tenant,
+        max_in_flight: in_force.order.max_in_flight as usize,
+        expires_in: in_force.expiry.map(|expiry| expiry.saturating_duration_since(sync::now())),
+    });
+    let mut overrides: Vec<_> = overrides.collect();
+    overrides.sort_by(|a, b| a.tenant().cmp(b.tenant()));
+    Snapshot { partitions, overrides }
+}
+
 impl Partition {
-    pub(super) fn snapshot(&self, draining: bool) -> PartitionSnapshot {
+    fn snapshot(&self, draining: bool) -> PartitionSnapshot {
         self.in_steps(Scheduler::forget_step);
         let (mut snapshot, rejections) = self.locked(|state, _| {
             let (scheduler, last) = (&mut state.scheduler, state.following.last);
             let snapshot = PartitionSnapshot {
                 name: Name::clone(&self.name),
                 draining,
+                observing: scheduler.limits().observe,
                 capacity: scheduler.limits().capacity,
                 ceiling: scheduler.ceiling(),
                 feed_state: state.following.state,
@@ -43,48 +66,83 @@ impl Partition {
 
     fn top_tenants(&self, mut rejections: NameMap<u64>) -> Vec<TenantSnapshot> {
         let (mut cursor, mut reports) = (Cursor::default(), Vec::new());
-        let (mut tenants, mut total_usage) = (Vec::new(), 0.0);
+        let (mut rows, mut totals) = (Vec::new(), Totals::default());
         while self.locked(|state, _| state.scheduler.report_step(&mut cursor, &mut reports)) {
             for report in reports.drain(..) {
-                total_usage += report.usage;
-                tenants.push(TenantSnapshot {
-                    recent_rejections: rejections.remove(&report.name).unwrap_or(0),
-                    name: report.name,
-                    in_flight: report.in_flight,
-                    queued: report.queued,
-                    recent_share: report.usage,
-                    recent_wait: report.mean_wait,
-                });
+                totals.add(&report);
+                rows.push(Row { rejections: rejections.remove(&report.name).unwrap_or(0), report });
             }
-            keep_top(&mut tenants);
+            keep_top(&mut rows);
         }
-        tenants.extend(rejections.into_iter().map(|(name, recent_rejections)| TenantSnapshot {
-            name,
-            in_flight: 0,
-            queued: 0,
-            recent_share: 0.0,
-            recent_wait: Default::default(),
-            recent_rejections,
-        }));
-        keep_top(&mut tenants);
-        for tenant in tenants.iter_mut().filter(|_| total_usage > 0.0) {
-            tenant.recent_share /= total_usage;
-        }
-        tenants.sort_by(|a, b| {
-            let demand = |tenant: &TenantSnapshot| {
-                (tenant.in_flight + tenant.queued, tenant.recent_rejections)
-            };
+        rows.extend(
+            rejections
+                .into_iter()
+                .map(|(name, rejections)| Row { report: TenantReport::absent(name), rejections }),
+        );
+        keep_top(&mut rows);
+        rows.sort_by(|a, b| {
+            let demand = |row: &Row| (row.report.in_flight + row.report.queued, row.rejections);
+            let by_usage = b.report.usage.total_cmp(&a.report.usage);
             demand(b)
                 .cmp(&demand(a))
-                .then(b.recent_share.total_cmp(&a.recent_share))
-                .then_with(|| a.name().cmp(b.name()))
+                .then(by_usage)
+                .then_with(|| a.report.name.as_str().cmp(b.report.name.as_str()))
         });
-        tenants
+        let tenant = |Row { report, rejections }| TenantSnapshot {
+            recent_share: if totals.usage > 0.0 { report.usage / totals.usage } else { 0.0 },
+            fair_share: totals.fair_share(&report),
+            name: report.name,
+            in_flight: report.in_flight,
+            queued: report.queued,
+            recent_wait: report.mean_wait,
+            recent_rejections: rejections,
+        };
+        rows.into_iter().map(tenant).collect()
+    }
+}
+
+struct Row {
+    report: TenantReport,
+    rejections: u64,
+}
+
+/// Sums over all tenants. Weights are those of tenants with live requests, and of their groups.
+#[derive(Default)]
+struct Totals {
+    usage: f64,
+    weight: f64,
+    weight_in_group: NameMap<f64>,
+}
+
+impl Totals {
+    fn add(&mut self, report: &TenantReport) {
+        self.usage += report.usage;
+        match &report.group {
+            _ if !report.is_live() => {}
+            None => self.weight += report.weight,
+            Some((group, weight)) => {
+                let members = self.weight_in_group.entry(group.clone()).or_insert_with(|| {
+                    self.weight += weight;
+                    0.0
+                });
+                *members += report.weight;
+            }
+        }
+    }
+
+    fn fair_share(&self, report: &TenantReport) -> f64 {
+        match &report.group {
+            _ if !report.is_live() => 0.0,
+            None => report.weight / self.weight,
+            Some((group, weight)) => {
+                weight / self.weight * report.weight / self.weight_in_group[group]
+            }
+        }
     }
 }
 
 /// Keeps the tenants that are among the top by any measure, and above zero in it.
-fn keep_top(tenants: &mut Vec<TenantSnapshot>) {
+fn keep_top(tenants: &mut Vec<Row>) {
     let mut keep = vec![false; tenants.len()];
     for measure in MEASURES {
         let mut ranked: Vec<_> =

@@ -7,6 +7,7 @@ mod partition;
 mod permit;
 #[cfg(test)]
 mod races;
+mod revocation;
 mod roster;
 mod routes;
 mod snapshot;
@@ -26,14 +27,14 @@ use self::partition::Partition;
 pub use self::permit::{Meter, Permit, SlotGuard};
 use self::roster::Roster;
 use self::routes::{Route, Routes, Table};
-pub use self::snapshot::{PartitionSnapshot, Snapshot, TenantSnapshot};
+pub use self::snapshot::{OverrideSnapshot, PartitionSnapshot, Snapshot, TenantSnapshot};
 use crate::name::Name;
-use crate::policy::{Policy, PolicyError, Rules};
+use crate::policy::{Override, Policy, PolicyError, Rules};
 use crate::rejection::{Reason, Rejection, Verdict};
 use crate::revision::CapacityRevision;
 use crate::scheduler::{Claim, Event, Kind, Tags};
 use crate::telemetry::log;
-use crate::ticket::Ticket;
+use crate::ticket::{Class, Ticket};
 
 /// Decides whose request runs next. Clones share the same slots and queues.
 ///
@@ -175,8 +176,20 @@ impl Admission {
     /// Rejects a request that has no ticket.
     pub(crate) fn refuse(&self) -> Pending {
         let (partition, _) = self.shared.routes.find(None);
-        let kind = Kind::Rejected { from: Claim::Nothing, reason: Reason::Refused };
-        partition.series.record(&Event { kind, tags: Tags::default(), wake: None }, None);
+        let observe = self.shared.routes.table().rules.default_limits().observe;
+        let kind = if observe {
+            Kind::Observed { blocked: true }
+        } else {
+            Kind::Rejected { from: Claim::Nothing, reason: Reason::Refused }
+        };
+        partition.series.record(
+            &Event { kind, tags: Tags::new(Class::Default, None, None, None), wake: None },
+            None,
+        );
+        if observe {
+            partition.series.exempt.increment(1);
+            return Pending::exempt();
+        }
         Pending::new(partition, Err(Verdict::permanent(Reason::Refused)), Name::new(""))
     }
 
@@ -207,21 +220,29 @@ impl Admission {
         Ok(())
     }
 
+    /// Throttles or blocks one tenant in every partition, replacing any override that it has.
+    /// Overrides outlast [`reconfigure`](Self::reconfigure), and show in the [`snapshot`](Self::snapshot).
+    pub fn set_override(&self, tenant: impl AsRef<str>, order: Override) {
+        self.change_override(tenant.as_ref(), Some(order));
+    }
+
+    /// Lifts the tenant's override, if it has one.
+    pub fn remove_override(&self, tenant: impl AsRef<str>) {
+        self.change_override(tenant.as_ref(), None);
+    }
+
+    fn change_override(&self, tenant: &str, order: Option<Override>) {
+        let tenant = Name::new(tenant);
+        self.shared.roster.set_override(&tenant, order);
+        log::override_changed(&tenant, order);
+    }
+
     /// Reports what is running and waiting, and whose it is.
     ///
     /// It takes time in proportion to the tenants remembered, but holds no lock for long.
     pub fn snapshot(&self) -> Snapshot {
         let declared = self.shared.routes.table().partitions.clone();
-        let mut removed = self.shared.roster.partitions();
-        removed.retain(|partition| {
-            !declared.iter().any(|other| Arc::ptr_eq(partition, other)) && !partition.is_drained()
-        });
-        let declared = declared.iter().map(|partition| partition.snapshot(false));
-        Snapshot {
-            partitions: declared
-                .chain(removed.iter().map(|partition| partition.snapshot(true)))
-                .collect(),
-        }
+        census::take(&declared, &self.shared.roster)
     }
 
     /// Rejects every waiting request, and all that come later, with [`Reason::Closed`].

@@ -94,7 +94,12 @@ impl Partition {
 
     #[inline]
     pub(super) fn now(&self) -> Time {
-        Time::ZERO.plus(sync::now().saturating_duration_since(self.origin))
+        self.time_at(sync::now())
+    }
+
+    #[inline]
+    pub(super) fn time_at(&self, instant: Instant) -> Time {
+        Time::ZERO.plus(instant.saturating_duration_since(self.origin))
     }
 
     /// Runs `operation` under the lock, and acts on what it decided once the lock is free.

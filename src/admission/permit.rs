@@ -2,8 +2,10 @@
 
 use std::fmt;
 use std::sync::{Arc, Weak};
+use std::task::{Poll, Waker};
 
 use super::partition::Partition;
+use crate::rejection::Rejection;
 use crate::scheduler::{Events, Outcome, RequestId, RequestRef, Scheduler};
 
 /// One holder's claim on a slot.
@@ -12,16 +14,19 @@ struct Hold {
     request: RequestRef,
     /// How to conclude the request on letting go, if not by default.
     outcome: Option<Outcome>,
+    /// Only a permit that can be revoked leaves one.
+    may_have_waker: bool,
 }
 
 impl Drop for Hold {
     #[inline]
     fn drop(&mut self) {
-        self.partition.operate(|state, events| {
+        let _waker = self.partition.operate(|state, events| {
             if let Some(outcome) = self.outcome {
                 state.scheduler.conclude(self.request.id, outcome, events);
             }
             state.scheduler.release(self.request.id, events);
+            if self.may_have_waker { state.wakers.take(self.request.id) } else { None }
         });
     }
 }
@@ -51,7 +56,14 @@ pub struct Permit {
 impl Permit {
     #[inline]
     pub(super) fn new(partition: Arc<Partition>, request: RequestRef) -> Self {
-        Self { hold: Some(Hold { partition, request, outcome: None }) }
+        Self {
+            hold: Some(Hold {
+                partition,
+                request,
+                outcome: None,
+                may_have_waker: request.revocable,
+            }),
+        }
     }
 
     pub(super) fn exempt() -> Self {
@@ -75,6 +87,37 @@ impl Permit {
         Meter {
             target: self.hold.as_ref().map(|hold| (Arc::downgrade(&hold.partition), hold.request)),
         }
+    }
+
+    /// Says that the response has begun, or gone on. From the first call the request cannot be
+    /// [preempted](crate::PolicyBuilder::preemption), and the [idle timeout](crate::PolicyBuilder::idle_timeout)
+    /// runs; each later call, and each [`Meter::add`], restarts it. The HTTP layer does this for you.
+    #[inline]
+    pub fn progress(&self) {
+        if let Some(hold) = self.revocable() {
+            hold.partition.progress(hold.request.id);
+        }
+    }
+
+    /// Completes if the slot is taken back, by preemption or the idle timeout; with both off it never
+    /// does. The slot is then already another request's, so stop the work.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn revoked(&mut self) -> Rejection {
+        std::future::poll_fn(|cx| self.poll_revoked(cx.waker())).await
+    }
+
+    #[inline]
+    pub(crate) fn poll_revoked(&mut self, waker: &Waker) -> Poll<Rejection> {
+        self.revocable()
+            .map_or(Poll::Pending, |hold| hold.partition.poll_revoked(hold.request.id, waker))
+    }
+
+    #[inline]
+    fn revocable(&self) -> Option<&Hold> {
+        self.hold.as_ref().filter(|hold| hold.request.revocable)
     }
 
     /// For the time between admission and the start of the work.
@@ -129,14 +172,17 @@ impl Meter {
     }
 
     /// Keeps the slot until the guard is dropped too, for work that outlives its request: a
-    /// spawned query, or an upgraded connection. `None` if the request holds no slot.
+    /// spawned query, or an upgraded connection. It also rules out preemption.
+    /// `None` if the request holds no slot.
     pub fn guard(&self) -> Option<SlotGuard> {
         let (partition, request) = self.target.as_ref()?;
         let (partition, request) = (partition.upgrade()?, *request);
         let held = partition.locked(|state, _| {
             state.scheduler.resolve(request).is_some_and(|id| state.scheduler.hold(id))
         });
-        held.then(|| SlotGuard { _hold: Hold { partition, request, outcome: None } })
+        held.then(|| SlotGuard {
+            _hold: Hold { partition, request, outcome: None, may_have_waker: false },
+        })
     }
 
     fn report(&self, report: impl FnOnce(&mut Scheduler, RequestId, &mut Events)) {

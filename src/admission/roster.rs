@@ -2,13 +2,17 @@
 
 use std::sync::{Arc, Weak};
 
+use tokio::time::Instant;
+
 use super::feed::{Feed, Watcher};
 use super::partition::Partition;
-use super::sync::Mutex;
-use crate::policy::Rules;
+use super::sync::{self, Mutex};
+use crate::name::{Name, NameMap};
+use crate::policy::{Override, Rules};
+use crate::scheduler::{Throttle, Time};
 
 pub(super) struct Roster {
-    /// Also serialises revisions and changes of policy. No request takes it.
+    /// Also serialises revisions, overrides and changes of policy. No request takes it.
     feed: Mutex<Option<Feed>>,
     members: Mutex<Members>,
 }
@@ -18,6 +22,21 @@ struct Members {
     /// Weak, because a removed partition lasts only as long as its requests.
     partitions: Vec<Weak<Partition>>,
     closed: bool,
+    overrides: NameMap<OverrideInForce>,
+}
+
+impl Members {
+    fn drop_expired_overrides(&mut self) {
+        let now = sync::now();
+        self.overrides.retain(|_, in_force| in_force.expiry.is_none_or(|expiry| expiry > now));
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct OverrideInForce {
+    pub(super) order: Override,
+    /// `None` is never.
+    pub(super) expiry: Option<Instant>,
 }
 
 impl Roster {
@@ -67,10 +86,38 @@ impl Roster {
         members.partitions.push(Arc::downgrade(&partition));
         let closed = members.closed;
         drop(members);
+        for (tenant, in_force) in self.overrides() {
+            apply_override(&partition, &tenant, Some(in_force));
+        }
         if closed {
             close(&partition);
         }
         partition
+    }
+
+    pub(super) fn set_override(&self, tenant: &Name, order: Option<Override>) {
+        let _one_change_at_a_time = self.feed.lock();
+        let in_force = order.map(|order| OverrideInForce {
+            order,
+            expiry: sync::now().checked_add(order.lifetime),
+        });
+        let mut members = self.members.lock();
+        match in_force {
+            Some(in_force) => members.overrides.insert(tenant.clone(), in_force),
+            None => members.overrides.remove(tenant),
+        };
+        // Before the table grows, so that expired ones cannot pile up in it.
+        if members.overrides.len() == members.overrides.capacity() {
+            members.drop_expired_overrides();
+        }
+        drop(members);
+        self.partitions().iter().for_each(|partition| apply_override(partition, tenant, in_force));
+    }
+
+    pub(super) fn overrides(&self) -> Vec<(Name, OverrideInForce)> {
+        let mut members = self.members.lock();
+        members.drop_expired_overrides();
+        members.overrides.iter().map(|(tenant, in_force)| (tenant.clone(), *in_force)).collect()
     }
 
     pub(super) fn close(&self) {
@@ -81,4 +128,14 @@ impl Roster {
 
 fn close(partition: &Partition) {
     partition.operate(|state, events| state.scheduler.close(events));
+}
+
+fn apply_override(partition: &Partition, tenant: &Name, in_force: Option<OverrideInForce>) {
+    let throttle = in_force.map(|OverrideInForce { order, expiry }| Throttle {
+        max_in_flight: order.max_in_flight,
+        expiry: expiry.map_or(Time::NEVER, |expiry| partition.time_at(expiry)),
+    });
+    let evict = in_force.is_some_and(|in_force| in_force.order.evict_waiters);
+    partition
+        .operate(|state, events| state.scheduler.set_override(tenant, throttle, evict, events));
 }

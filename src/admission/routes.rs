@@ -75,7 +75,10 @@ impl Routes {
             Some(Some(position)) => (table.partitions[position as usize].clone(), Route::Direct),
             Some(None) => (
                 table.default_partition().clone(),
-                Route::Unknown { refused: table.rules.refuse_unknown_partitions },
+                Route::Unknown {
+                    refused: table.rules.refuse_unknown_partitions
+                        && !table.rules.default_limits().observe,
+                },
             ),
         }
     }

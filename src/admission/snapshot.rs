@@ -26,6 +26,7 @@ use crate::ticket::{Class, PerClass};
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     pub(super) partitions: Vec<PartitionSnapshot>,
+    pub(super) overrides: Vec<OverrideSnapshot>,
 }
 
 impl Snapshot {
@@ -49,6 +50,11 @@ impl Snapshot {
         &self.partitions
     }
 
+    /// The overrides in force, by tenant.
+    pub fn overrides(&self) -> &[OverrideSnapshot] {
+        &self.overrides
+    }
+
     /// The partition of this name. A policy without partitions has one, `default`.
     pub fn partition(&self, name: impl AsRef<str>) -> Option<&PartitionSnapshot> {
         let name = Name::new(name.as_ref());
@@ -61,6 +67,7 @@ impl Snapshot {
 pub struct PartitionSnapshot {
     pub(super) name: Name,
     pub(super) draining: bool,
+    pub(super) observing: bool,
     pub(super) capacity: usize,
     pub(super) ceiling: usize,
     pub(super) feed_state: Option<FeedState>,
@@ -80,6 +87,11 @@ impl PartitionSnapshot {
     /// Whether the policy has removed the partition, which now only finishes its requests.
     pub fn is_draining(&self) -> bool {
         self.draining
+    }
+
+    /// Whether it is in [observe mode](crate::PolicyBuilder::observe), so that the ceiling binds nothing.
+    pub fn is_observing(&self) -> bool {
+        self.observing
     }
 
     /// The static capacity.
@@ -146,6 +158,7 @@ pub struct TenantSnapshot {
     pub(super) in_flight: usize,
     pub(super) queued: usize,
     pub(super) recent_share: f64,
+    pub(super) fair_share: f64,
     pub(super) recent_wait: Duration,
     pub(super) recent_rejections: u64,
 }
@@ -172,6 +185,12 @@ impl TenantSnapshot {
         self.recent_share
     }
 
+    /// The part that its weight entitles it to among the tenants with requests in flight or queued,
+    /// were they all busy in one class and profile. Zero if it has none itself.
+    pub fn fair_share(&self) -> f64 {
+        self.fair_share
+    }
+
     /// The mean wait of its recently admitted requests.
     pub fn recent_wait(&self) -> Duration {
         self.recent_wait
@@ -180,5 +199,30 @@ impl TenantSnapshot {
     /// Its recent rejections. Among hundreds of rejected tenants, the smallest counts are lost.
     pub fn recent_rejections(&self) -> u64 {
         self.recent_rejections
+    }
+}
+
+/// One [`Override`](crate::Override) in a [`Snapshot`].
+#[derive(Clone, Debug)]
+pub struct OverrideSnapshot {
+    pub(super) tenant: Name,
+    pub(super) max_in_flight: usize,
+    pub(super) expires_in: Option<Duration>,
+}
+
+impl OverrideSnapshot {
+    /// The tenant's id.
+    pub fn tenant(&self) -> &str {
+        self.tenant.as_str()
+    }
+
+    /// The slots that the tenant may hold in each partition. Zero means that it is blocked.
+    pub fn max_in_flight(&self) -> usize {
+        self.max_in_flight
+    }
+
+    /// How long is left, if it expires.
+    pub fn expires_in(&self) -> Option<Duration> {
+        self.expires_in
     }
 }

@@ -7,12 +7,14 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
+use tower::BoxError;
 
 use crate::admission::Permit;
 
 pin_project! {
     /// The response body of [`HttpAdmission`](super::HttpAdmission): the inner service's, passed
     /// on unchanged, or a rejection's. It frees the slot when it ends, fails or is dropped.
+    /// If the slot is taken back, it fails with the [`Rejection`](crate::Rejection).
     pub struct ResponseBody<B> {
         #[pin]
         kind: Kind<B>,
@@ -44,24 +46,32 @@ impl<B> Default for ResponseBody<B> {
     }
 }
 
-impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
+impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
     type Data = Bytes;
-    type Error = B::Error;
+    type Error = BoxError;
 
     fn poll_frame(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
-        match self.project().kind.project() {
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let mut kind = self.project().kind;
+        match kind.as_mut().project() {
             KindProjection::Inner { mut body, permit } => {
+                if let Some(Poll::Ready(rejection)) =
+                    permit.as_mut().map(|permit| permit.poll_revoked(cx.waker()))
+                {
+                    kind.set(Kind::Fixed { data: Bytes::new() });
+                    return Poll::Ready(Some(Err(rejection.into())));
+                }
                 let frame = ready!(body.as_mut().poll_frame(cx));
                 // A consumer need not poll again after trailers, or once `is_end_stream` is true.
                 let more_to_come =
                     matches!(&frame, Some(Ok(frame)) if frame.is_data()) && !body.is_end_stream();
-                if !more_to_come {
-                    *permit = None;
+                match permit {
+                    Some(permit) if more_to_come => permit.progress(),
+                    _ => *permit = None,
                 }
-                Poll::Ready(frame)
+                Poll::Ready(frame.map(|frame| frame.map_err(Into::into)))
             }
             KindProjection::Fixed { data } => {
                 Poll::Ready((!data.is_empty()).then(|| Ok(Frame::data(std::mem::take(data)))))

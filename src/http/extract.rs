@@ -42,6 +42,7 @@ struct Headers {
     partition: Option<HeaderName>,
     profile: Option<HeaderName>,
     group: Option<HeaderName>,
+    tier: Option<HeaderName>,
     cost: Option<HeaderName>,
 }
 
@@ -56,6 +57,7 @@ impl HeaderExtractor {
             partition: None,
             profile: None,
             group: None,
+            tier: None,
             cost: None,
         }))
     }
@@ -91,6 +93,11 @@ impl HeaderExtractor {
         self.with(|headers| headers.group = Some(header))
     }
 
+    /// Reads the tier from this header.
+    pub fn tier(self, header: HeaderName) -> Self {
+        self.with(|headers| headers.tier = Some(header))
+    }
+
     /// Reads the cost, a whole number, from this header.
     pub fn cost(self, header: HeaderName) -> Self {
         self.with(|headers| headers.cost = Some(header))
@@ -122,6 +129,7 @@ impl<B> Extractor<Request<B>> for HeaderExtractor {
         }
         ticket.partition = optional(&names.partition).map(Name::new);
         ticket.profile = optional(&names.profile).map(Name::new);
+        ticket.tier = optional(&names.tier).map(Name::new);
         ticket.group = optional(&names.group).map(Name::new);
         Some(match optional(&names.cost).map(str::parse::<u64>) {
             Some(Ok(cost)) => ticket.cost(cost),

@@ -13,6 +13,7 @@ use tower::Service;
 use super::grpc::Grpc;
 use super::layer::Options;
 use super::{Refund, ResponseBody, problem};
+use crate::admission::Permit;
 use crate::layer::{Call, Failure, OnResponse, Served};
 use crate::rejection::Rejection;
 
@@ -64,7 +65,8 @@ where
                     permit.meter().refund();
                 }
                 let keep_slot = !*this.release_at_head && !response.body().is_end_stream();
-                Ok(response.map(|body| ResponseBody::inner(body, keep_slot.then_some(permit))))
+                let permit = keep_slot.then_some(permit).inspect(Permit::progress);
+                Ok(response.map(|body| ResponseBody::inner(body, permit)))
             }
             Err(Failure::Rejected(rejection)) => Ok(reject(rejection, *this.grpc, options)),
             Err(Failure::Inner(error)) => Err(error),

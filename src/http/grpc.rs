@@ -56,8 +56,8 @@ impl Grpc {
             {
                 DEADLINE_EXCEEDED
             }
-            Reason::TimedOut | Reason::Closed => UNAVAILABLE,
-            Reason::Refused => PERMISSION_DENIED,
+            Reason::TimedOut | Reason::Closed | Reason::Preempted | Reason::Idle => UNAVAILABLE,
+            Reason::Refused | Reason::Blocked => PERMISSION_DENIED,
             Reason::UnknownPartition => INVALID_ARGUMENT,
         };
         let mut response = Response::new(Bytes::new());

@@ -28,8 +28,8 @@ impl<E: Clone, H: Clone> FairAdmissionLayer<E, H> {
 /// |---|---|---|
 /// | `TenantQueueFull`, `QueueFull`, `Displaced` | 429 | `RESOURCE_EXHAUSTED` |
 /// | `TimedOut` | 503 | `UNAVAILABLE`, or `DEADLINE_EXCEEDED` after the client's `grpc-timeout` |
-/// | `Closed` | 503 | `UNAVAILABLE` |
-/// | `Refused` | 403 | `PERMISSION_DENIED` |
+/// | `Closed`, `Preempted` | 503 | `UNAVAILABLE` |
+/// | `Refused`, `Blocked` | 403 | `PERMISSION_DENIED` |
 /// | `UnknownPartition` | 400 | `INVALID_ARGUMENT` |
 ///
 /// The body is `application/problem+json`, and its `code` is [`Reason::as_str`](crate::Reason::as_str).

@@ -14,8 +14,10 @@ pub(super) fn response(rejection: &Rejection) -> Response<Bytes> {
             StatusCode::TOO_MANY_REQUESTS
         }
         // Not 408, which blames the client and makes some browsers repeat the request at once.
-        Reason::TimedOut | Reason::Closed => StatusCode::SERVICE_UNAVAILABLE,
-        Reason::Refused => StatusCode::FORBIDDEN,
+        Reason::TimedOut | Reason::Closed | Reason::Preempted | Reason::Idle => {
+            StatusCode::SERVICE_UNAVAILABLE
+        }
+        Reason::Refused | Reason::Blocked => StatusCode::FORBIDDEN,
         Reason::UnknownPartition => StatusCode::BAD_REQUEST,
     };
     let body = format!(

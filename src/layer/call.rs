@@ -99,9 +99,12 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
         let permit = held.as_mut().expect(COMPLETED);
 
         let result = 'result: {
+            if let Poll::Ready(rejection) = permit.poll_revoked(cx.waker()) {
+                break 'result Err(Failure::Rejected(rejection));
+            }
             if let InnerProjection::Uncalled { service, request } = this.inner.as_mut().project() {
                 if let Err(error) = ready!(service.poll_ready(cx)) {
-                    break 'result Err(error);
+                    break 'result Err(Failure::Inner(error));
                 }
                 let mut request = request.take().expect(COMPLETED);
                 permit.refund_on_drop(false);
@@ -112,11 +115,11 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
             let InnerProjection::Called { future } = this.inner.as_mut().project() else {
                 panic!("{COMPLETED}")
             };
-            ready!(future.poll(cx))
+            ready!(future.poll(cx)).map_err(Failure::Inner)
         };
         this.inner.set(Inner::Done);
         let permit = held.take().expect(COMPLETED);
-        let response = result.map_err(Failure::Inner)?;
+        let response = result?;
         this.hook.on_response(&response, &permit);
         Poll::Ready(Ok(Served { response, permit }))
     }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::partition::{Settings, settings_methods};
+use super::partition::Settings;
+use super::setters::settings_methods;
 use super::{
     Charge, Declared, Limits, PartitionPolicy, Policy, PolicyError, ProfilePolicy, Rules,
     TenantPolicy, valid_weight,
@@ -20,6 +21,8 @@ pub struct PolicyBuilder {
     default_partition: Option<Name>,
     refuse_unknown_partitions: bool,
     tenants: Declared<TenantPolicy>,
+    tiers: Declared<TenantPolicy>,
+    default_tenant: TenantPolicy,
     groups: Declared<f64>,
     profiles: Declared<ProfilePolicy>,
     other_weight: Option<f64>,
@@ -43,6 +46,19 @@ impl PolicyBuilder {
     /// Gives a tenant its own terms. The first 32 also get their own metric label.
     pub fn tenant(mut self, name: impl AsRef<str>, policy: TenantPolicy) -> Self {
         self.tenants.insert(Name::new(name.as_ref()), policy);
+        self
+    }
+
+    /// Declares a tier, such as "free" or "pro". Each tenant whose [ticket names it](crate::Ticket::tier)
+    /// gets these terms for itself, so tenants need no listing.
+    pub fn tier(mut self, name: impl AsRef<str>, policy: TenantPolicy) -> Self {
+        self.tiers.insert(Name::new(name.as_ref()), policy);
+        self
+    }
+
+    /// Sets the terms of every tenant, where neither its own nor its tier's do.
+    pub fn default_tenant(mut self, policy: TenantPolicy) -> Self {
+        self.default_tenant = policy;
         self
     }
 
@@ -109,6 +125,12 @@ impl PolicyBuilder {
         if self.name.as_ref().is_some_and(|name| name.as_str().is_empty()) {
             return Err(PolicyError::new("name", "\"\"", "at least one character"));
         }
+        let tenants =
+            self.tenants.validate("tenant", |path, tenant| tenant.validate(path, &groups))?;
+        let tiers = self.tiers.validate("tier", |path, tier| tier.validate(path, &groups))?;
+        let default_tenant = self.default_tenant.validate("default_tenant", &groups)?;
+        let restricts_tenants = default_tenant.restrict()
+            || tenants.iter().chain(tiers.iter()).any(|(_, terms)| terms.restrict());
         let rules = Rules {
             name: self.name.unwrap_or_else(|| Name::new("default")),
             charge: self.charge,
@@ -116,9 +138,10 @@ impl PolicyBuilder {
             declares_partitions: !self.partitions.is_empty(),
             default_partition,
             refuse_unknown_partitions: self.refuse_unknown_partitions,
-            tenants: self
-                .tenants
-                .validate("tenant", |path, tenant| tenant.validate(path, &groups))?,
+            tenants,
+            tiers,
+            default_tenant,
+            restricts_tenants,
             groups,
             profiles: self.profiles.validate("profile", |path, profile| profile.validate(path))?,
             other_weight: self

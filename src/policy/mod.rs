@@ -3,8 +3,10 @@
 mod builder;
 mod declared;
 mod error;
+mod overrides;
 mod partition;
 mod profile;
+mod setters;
 mod tenant;
 
 use std::fmt;
@@ -13,6 +15,7 @@ use std::sync::Arc;
 pub use builder::PolicyBuilder;
 pub(crate) use declared::Declared;
 pub use error::PolicyError;
+pub use overrides::Override;
 pub(crate) use partition::Limits;
 pub use partition::{Fallback, PartitionPolicy};
 pub use profile::ProfilePolicy;
@@ -77,9 +80,28 @@ pub(crate) struct Rules {
     pub(crate) default_partition: u32,
     pub(crate) refuse_unknown_partitions: bool,
     pub(crate) tenants: Declared<Terms>,
+    pub(crate) tiers: Declared<Terms>,
+    pub(crate) default_tenant: Terms,
+    /// Whether any terms cap, clamp or block.
+    pub(crate) restricts_tenants: bool,
     pub(crate) groups: Declared<Weight>,
     pub(crate) profiles: Declared<WeightTable>,
     pub(crate) other_weight: Option<Weight>,
+}
+
+impl Rules {
+    pub(crate) fn default_limits(&self) -> &Limits {
+        self.partitions.at(self.default_partition)
+    }
+
+    /// Whether every tenant is treated alike, as far as its tickets allow.
+    pub(crate) fn is_uniform(&self) -> bool {
+        self.tenants.is_empty()
+            && self.tiers.is_empty()
+            && self.profiles.is_empty()
+            && self.other_weight.is_none()
+            && self.default_tenant == Terms::default()
+    }
 }
 
 fn valid_weight(field: impl fmt::Display, value: f64) -> Result<Weight, PolicyError> {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::PolicyError;
+use super::setters::settings_methods;
 use crate::ticket::{Class, PerClass};
 
 /// The ceiling of a partition while the feed has none for it: the entry has expired or is
@@ -61,6 +62,12 @@ pub(super) struct Settings {
     pub(super) displacement: Option<bool>,
     pub(super) max_tracked_tenants: Option<usize>,
     pub(super) fallback: Option<Fallback>,
+    pub(super) reserved_slots: PerClass<Option<usize>>,
+    pub(super) reserved_share: PerClass<Option<f64>>,
+    pub(super) headroom: Option<usize>,
+    pub(super) preemption: Option<Option<Class>>,
+    pub(super) idle_timeout: Option<Duration>,
+    pub(super) observe: Option<bool>,
 }
 
 /// A partition's settings with every default filled in.
@@ -75,6 +82,28 @@ pub(crate) struct Limits {
     pub(crate) displacement: bool,
     pub(crate) max_tracked_tenants: usize,
     pub(crate) fallback: Fallback,
+    pub(crate) reserved_slots: PerClass<usize>,
+    pub(crate) reserved_share: PerClass<f64>,
+    pub(crate) headroom: usize,
+    /// The lowest class that may preempt.
+    pub(crate) preemption: Option<Class>,
+    pub(crate) idle_timeout: Duration,
+    pub(crate) observe: bool,
+}
+
+impl Limits {
+    /// Whether a slot, once given, may be taken back.
+    #[inline]
+    pub(crate) fn revokes(&self) -> bool {
+        self.preemption.is_some() || self.idle_timeout != Duration::MAX
+    }
+
+    /// Whether more than the ceiling decides who may hold a slot.
+    pub(crate) fn has_options(&self) -> bool {
+        let reserves = self.reserved_slots != PerClass::default()
+            || self.reserved_share != PerClass::default();
+        reserves || self.headroom > 0 || self.revokes() || self.observe
+    }
 }
 
 impl Settings {
@@ -95,6 +124,20 @@ impl Settings {
                 "a number from 0 to 0.5",
             ));
         }
+        if self.idle_timeout == Some(Duration::ZERO) {
+            return Err(PolicyError::new(format!("{prefix}idle_timeout"), "0s", "above zero"));
+        }
+        for class in Class::ALL {
+            if let Some(share) =
+                self.reserved_share[class].filter(|share| !(0.0..=1.0).contains(share))
+            {
+                return Err(PolicyError::new(
+                    format!("{prefix}reserved_share.{class}"),
+                    share,
+                    "a number from 0 to 1",
+                ));
+            }
+        }
         Ok(())
     }
 
@@ -106,6 +149,7 @@ impl Settings {
         let threshold = |from: &Self, class: Class| {
             from.class_starvation_threshold[class].or(from.starvation_threshold)
         };
+        let observe = self.observe.or(base.observe).unwrap_or(false);
         Ok(Limits {
             capacity: self.capacity.ok_or_else(no_capacity)?,
             queue_budget: self.queue_budget.or(base.queue_budget).unwrap_or(1024),
@@ -126,87 +170,21 @@ impl Settings {
                 .or(base.max_tracked_tenants)
                 .unwrap_or(65_536),
             fallback: self.fallback.or(base.fallback).unwrap_or_default(),
+            reserved_slots: PerClass::from_fn(|class| {
+                self.reserved_slots[class].or(base.reserved_slots[class]).unwrap_or(0)
+            }),
+            reserved_share: PerClass::from_fn(|class| {
+                self.reserved_share[class].or(base.reserved_share[class]).unwrap_or(0.0)
+            }),
+            headroom: self.headroom.or(base.headroom).unwrap_or(0),
+            // Observing takes nothing away.
+            preemption: self.preemption.or(base.preemption).flatten().filter(|_| !observe),
+            idle_timeout: self
+                .idle_timeout
+                .or(base.idle_timeout)
+                .filter(|_| !observe)
+                .unwrap_or(Duration::MAX),
+            observe,
         })
     }
 }
-
-/// The setters that `PolicyBuilder` and `PartitionPolicy` share, for a type with a `settings` field.
-macro_rules! settings_methods {
-    () => {
-        /// Sets how many requests may wait in a partition, over all tenants and classes.
-        /// Zero sheds what cannot run at once. Default: 1024.
-        pub fn queue_budget(mut self, requests: usize) -> Self {
-            self.settings.queue_budget = Some(requests);
-            self
-        }
-
-        /// Sets how many requests one tenant may have waiting in a partition, over all classes,
-        /// profiles and groups. It must be above zero. Default: 64.
-        pub fn max_queued_requests_per_tenant(mut self, requests: usize) -> Self {
-            self.settings.max_queued_requests_per_tenant = Some(requests);
-            self
-        }
-
-        /// Sets how long a request may wait. `Duration::MAX` means for ever. Default: 30 s.
-        pub fn queue_timeout(mut self, timeout: std::time::Duration) -> Self {
-            self.settings.queue_timeout = Some(timeout);
-            self
-        }
-
-        /// Gives one class its own [`queue_timeout`](Self::queue_timeout).
-        pub fn class_queue_timeout(
-            mut self,
-            class: crate::Class,
-            timeout: std::time::Duration,
-        ) -> Self {
-            self.settings.class_queue_timeout[class] = Some(timeout);
-            self
-        }
-
-        /// Sets how long a class waits behind higher ones before it is promoted.
-        /// `Duration::MAX` means that it never is. Default: 10 s.
-        pub fn starvation_threshold(mut self, threshold: std::time::Duration) -> Self {
-            self.settings.starvation_threshold = Some(threshold);
-            self
-        }
-
-        /// Gives one class its own [`starvation_threshold`](Self::starvation_threshold).
-        pub fn class_starvation_threshold(
-            mut self,
-            class: crate::Class,
-            threshold: std::time::Duration,
-        ) -> Self {
-            self.settings.class_starvation_threshold[class] = Some(threshold);
-            self
-        }
-
-        /// Sets the most that promotions may take, both of dispatches and of the ceiling (though
-        /// they may always hold one slot). From 0, which turns promotion off, to 0.5. Default: 0.1.
-        pub fn promotion_share(mut self, share: f64) -> Self {
-            self.settings.promotion_share = Some(share);
-            self
-        }
-
-        /// Sets whether a request that finds the queue full may take the place of one with a
-        /// weaker claim. Without it, a few busy tenants can lock out the rest. Default: `true`.
-        pub fn displacement(mut self, enabled: bool) -> Self {
-            self.settings.displacement = Some(enabled);
-            self
-        }
-
-        /// Sets how many tenants a partition remembers. One with a request waiting or running is
-        /// never forgotten, even above this number. Default: 65,536.
-        pub fn max_tracked_tenants(mut self, tenants: usize) -> Self {
-            self.settings.max_tracked_tenants = Some(tenants);
-            self
-        }
-
-        /// Sets the ceiling to use while the capacity feed has none. Default: the static capacity.
-        pub fn fallback(mut self, fallback: crate::Fallback) -> Self {
-            self.settings.fallback = Some(fallback);
-            self
-        }
-    };
-}
-
-pub(super) use settings_methods;

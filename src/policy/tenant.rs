@@ -2,15 +2,19 @@
 
 use super::{Declared, PolicyError, valid_weight};
 use crate::name::Name;
+use crate::ticket::Class;
 use crate::weight::Weight;
 
-/// The terms of a tenant that the policy names.
+/// The terms of a named tenant, of each tenant in a [tier](super::PolicyBuilder::tier), or of
+/// [everyone](super::PolicyBuilder::default_tenant). For each term, the first of those three that
+/// sets it decides. Caps count in each partition separately.
 ///
 /// ```
-/// use tower_fair_admission::{Policy, TenantPolicy};
+/// use tower_fair_admission::{Class, Policy, TenantPolicy};
 ///
 /// let policy = Policy::builder()
 ///     .capacity(64)
+///     .tier("free", TenantPolicy::new().max_in_flight(2).max_class(Class::Default))
 ///     .group("research", 2.0)
 ///     .tenant("vision", TenantPolicy::new().group("research").weight(3.0))
 ///     .build()?;
@@ -19,8 +23,9 @@ use crate::weight::Weight;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct TenantPolicy {
-    weight: Option<f64>,
-    group: Option<Name>,
+    pub(super) weight: Option<f64>,
+    /// Its weight is filled in by validation.
+    pub(super) terms: Terms,
 }
 
 /// A validated [`TenantPolicy`].
@@ -28,10 +33,14 @@ pub struct TenantPolicy {
 pub(crate) struct Terms {
     pub(crate) weight: Option<Weight>,
     pub(crate) group: Option<Name>,
+    pub(crate) max_in_flight: Option<usize>,
+    pub(crate) max_queued: Option<usize>,
+    pub(crate) max_class: Option<Class>,
+    pub(crate) blocked: Option<bool>,
 }
 
 impl TenantPolicy {
-    /// The default terms.
+    /// Terms that set nothing.
     pub fn new() -> Self {
         Self::default()
     }
@@ -44,7 +53,32 @@ impl TenantPolicy {
 
     /// Puts the tenant in a [declared group](super::PolicyBuilder::group), whatever its tickets say.
     pub fn group(mut self, name: impl AsRef<str>) -> Self {
-        self.group = Some(Name::new(name.as_ref()));
+        self.terms.group = Some(Name::new(name.as_ref()));
+        self
+    }
+
+    /// Caps the slots that the tenant holds, even while others are free. It must be above zero.
+    pub fn max_in_flight(mut self, slots: usize) -> Self {
+        self.terms.max_in_flight = Some(slots);
+        self
+    }
+
+    /// Gives the tenant its own
+    /// [`max_queued_requests_per_tenant`](super::PolicyBuilder::max_queued_requests_per_tenant).
+    pub fn max_queued(mut self, requests: usize) -> Self {
+        self.terms.max_queued = Some(requests);
+        self
+    }
+
+    /// Lowers the class of the tenant's tickets to this. It never raises one.
+    pub fn max_class(mut self, class: Class) -> Self {
+        self.terms.max_class = Some(class);
+        self
+    }
+
+    /// Sets whether the tenant's requests are rejected with [`Blocked`](crate::Reason::Blocked).
+    pub fn blocked(mut self, blocked: bool) -> Self {
+        self.terms.blocked = Some(blocked);
         self
     }
 
@@ -53,14 +87,33 @@ impl TenantPolicy {
         path: &str,
         groups: &Declared<Weight>,
     ) -> Result<Terms, PolicyError> {
-        if let Some(group) = self.group.as_ref().filter(|group| groups.get(group).is_none()) {
+        let terms = &self.terms;
+        if let Some(group) = terms.group.as_ref().filter(|group| groups.get(group).is_none()) {
             return Err(PolicyError::new(
                 format!("{path}.group"),
                 format!("{group:?}"),
                 "a declared group",
             ));
         }
+        for (field, cap) in
+            [("max_in_flight", terms.max_in_flight), ("max_queued", terms.max_queued)]
+        {
+            if cap == Some(0) {
+                return Err(PolicyError::new(
+                    format!("{path}.{field}"),
+                    0,
+                    "above zero (to shut a tenant out, set `blocked`)",
+                ));
+            }
+        }
         let weight = self.weight.map(|weight| valid_weight(format_args!("{path}.weight"), weight));
-        Ok(Terms { weight: weight.transpose()?, group: self.group.clone() })
+        Ok(Terms { weight: weight.transpose()?, ..terms.clone() })
+    }
+}
+
+impl Terms {
+    /// Whether these do more than share slots out.
+    pub(super) fn restrict(&self) -> bool {
+        *self != Self { weight: self.weight, group: self.group.clone(), ..Self::default() }
     }
 }

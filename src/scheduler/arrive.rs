@@ -8,7 +8,7 @@ use super::fair::OnCredit;
 use super::flows::FlowId;
 use super::request::{Request, RequestId, RequestRef, Stage};
 use super::store::Links;
-use super::tenants::TenantId;
+use super::tenants::{Standing, TenantId};
 use super::terms::Placement;
 use super::time::Time;
 use crate::rejection::{Reason, Verdict};
@@ -22,14 +22,11 @@ impl Scheduler {
         ticket: &Ticket,
         out: &mut Events,
     ) -> Result<RequestId, Verdict> {
-        let placement = self.place(ticket);
-        let can_run = self.can_run();
-        let room = match (self.closed, can_run) {
-            (true, _) => Err(Reason::Closed),
-            (false, true) => Ok(()),
-            (false, false) => self.make_room(ticket, &placement, out),
-        };
-        room.map_err(|reason| self.turn_away(ticket, &placement, reason, out))?;
+        let (placement, can_run) = self.screen(ticket, out)?;
+        if !can_run {
+            self.make_room(ticket, &placement, out)
+                .map_err(|reason| self.turn_away(ticket, &placement, reason, out))?;
+        }
 
         let class_timeout = self.limits.queue_timeout[placement.lane.class()];
         let timeout = ticket.timeout.map_or(class_timeout, |own| own.min(class_timeout));
@@ -46,6 +43,10 @@ impl Scheduler {
         let id = self.register(ticket, &placement, Kind::Queued, out);
         self.enqueue(id);
         self.deadlines.insert(&mut self.requests, id, self.clock.now.plus(timeout));
+        if self.has_options {
+            // It may preempt.
+            self.dispatch(out);
+        }
         if timeout.is_zero() {
             self.expire(out);
         }
@@ -58,23 +59,73 @@ impl Scheduler {
         ticket: &Ticket,
         out: &mut Events,
     ) -> Result<RequestRef, Verdict> {
-        match (self.closed, self.can_run()) {
-            (true, _) => Err(self.refuse(ticket, Reason::Closed, out)),
-            (false, false) => Err(self.refuse(ticket, Reason::QueueFull, out)),
-            (false, true) => Ok(self.adopt(ticket, out)),
+        match self.screen(ticket, out)? {
+            (placement, true) => Ok(self.run(ticket, &placement, out)),
+            (placement, false) => Err(self.turn_away(ticket, &placement, Reason::QueueFull, out)),
         }
     }
 
     /// Gives a request a slot whatever the ceiling. Its owner must `release` it.
     pub(crate) fn adopt(&mut self, ticket: &Ticket, out: &mut Events) -> RequestRef {
         let placement = self.place(ticket);
-        let id = self.start(ticket, &placement, out);
-        self.collect(id, 0.0, out)
+        let request = self.run(ticket, &placement, out);
+        self.shield_from_preemption(request.id);
+        // Its tier may have raised the tenant's cap.
+        self.dispatch(out);
+        request
     }
 
-    /// Nothing waits while a slot is free, so running at once jumps no queue.
-    fn can_run(&self) -> bool {
-        self.in_flight < self.ceiling
+    /// The ticket's place and whether it can run now, unless it may not even wait.
+    #[inline(always)]
+    fn screen(&mut self, ticket: &Ticket, out: &mut Events) -> Result<(Placement, bool), Verdict> {
+        let placement = self.place(ticket);
+        if self.closed {
+            return Err(self.turn_away(ticket, &placement, Reason::Closed, out));
+        }
+        let can_run = if self.has_options {
+            self.screen_by_options(ticket, &placement, out)?
+        } else {
+            self.can_run(&placement)
+        };
+        Ok((placement, can_run))
+    }
+
+    #[inline(never)]
+    fn screen_by_options(
+        &mut self,
+        ticket: &Ticket,
+        placement: &Placement,
+        out: &mut Events,
+    ) -> Result<bool, Verdict> {
+        let blocked = self.is_blocked(placement.standing);
+        if blocked && !self.limits.observe {
+            return Err(self.turn_away(ticket, placement, Reason::Blocked, out));
+        }
+        // A new tier may raise the cap on requests that are waiting, and those go first.
+        if let Some(tenant) = placement
+            .tenant
+            .filter(|&id| self.tenants.items[id].standing.tier != placement.standing.tier)
+        {
+            self.set_standing(
+                tenant,
+                Standing { tier: placement.standing.tier, ..self.tenants.items[tenant].standing },
+            );
+            self.dispatch(out);
+        }
+        let can_run = self.can_run(placement);
+        if self.limits.observe && (blocked || !can_run) {
+            out.push(Event {
+                kind: Kind::Observed { blocked },
+                tags: self.tags_of(Some(placement.standing), placement.lane),
+                wake: None,
+            });
+        }
+        Ok(can_run || self.limits.observe)
+    }
+
+    fn run(&mut self, ticket: &Ticket, placement: &Placement, out: &mut Events) -> RequestRef {
+        let id = self.start(ticket, placement, out);
+        self.collect(id, 0.0, out)
     }
 
     #[inline]
@@ -86,6 +137,7 @@ impl Scheduler {
             out,
         );
         self.occupy_slot(id);
+        self.reconsider(self.requests[id].tenant);
         id
     }
 
@@ -102,7 +154,7 @@ impl Scheduler {
         self.leave_idle(tenant);
         out.push(Event {
             kind,
-            tags: self.tags_of(placement.standing, placement.lane),
+            tags: self.tags_of(Some(placement.standing), placement.lane),
             wake: None,
         });
         self.requests.insert(Request {
@@ -118,6 +170,8 @@ impl Scheduler {
             started: 0,
             on_credit: OnCredit::default(),
             promoted: false,
+            preemptible: false,
+            in_preemptible: Links::NONE,
         })
     }
 
@@ -134,7 +188,7 @@ impl Scheduler {
         reason: Reason,
         out: &mut Events,
     ) -> Verdict {
-        let tags = self.tags_of(placement.standing, placement.lane);
+        let tags = self.tags_of(Some(placement.standing), placement.lane);
         out.push(Event { kind: Kind::Rejected { from: Claim::Nothing, reason }, tags, wake: None });
         self.rejections.count(placement.hash, &ticket.tenant, self.clock.period);
         self.verdict(reason, placement.tenant, placement.lane)
@@ -145,7 +199,8 @@ impl Scheduler {
         let Placement { hash, standing, lane, .. } = *placement;
         let tenant =
             placement.tenant.unwrap_or_else(|| self.remember(hash, &ticket.tenant, standing));
-        if self.tenants.items[tenant].standing != standing {
+        let known = &self.tenants.items[tenant];
+        if known.standing != standing || known.policy_version != self.policy_version {
             self.set_standing(tenant, standing);
         }
         let group = placement.group.as_ref();

@@ -1,4 +1,4 @@
-//! The deadlines of requests that wait, or have not collected their slot.
+//! The deadlines of requests that wait, have not collected their slot, or may go idle.
 
 use std::time::Duration;
 

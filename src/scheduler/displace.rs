@@ -19,7 +19,8 @@ impl Scheduler {
         placement: &Placement,
         out: &mut Events,
     ) -> Result<(), Reason> {
-        let cap = self.limits.max_queued_requests_per_tenant;
+        let own_cap = self.term(placement.standing, |terms| terms.max_queued);
+        let cap = own_cap.unwrap_or(self.limits.max_queued_requests_per_tenant);
         let at_cap = placement.tenant.filter(|&id| self.tenants.items[id].queued as usize >= cap);
         let reason = match at_cap {
             Some(_) => Reason::TenantQueueFull,

@@ -47,12 +47,29 @@ pub(crate) struct Event {
     pub(crate) wake: Option<RequestId>,
 }
 
-/// What a request is counted under. Positions are those in the policy in force.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+/// What a request is counted under: positions in the policy in force, kept small.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Tags {
     pub(crate) class: Class,
-    pub(crate) tenant: Option<u32>,
-    pub(crate) profile: Option<u32>,
+    /// Each is `u16::MAX`, which is past the end of any list of labels, for none.
+    pub(crate) tenant: u16,
+    pub(crate) tier: u16,
+    pub(crate) profile: u16,
+}
+
+impl Tags {
+    #[inline(always)]
+    pub(crate) fn new(
+        class: Class,
+        tenant: Option<u32>,
+        tier: Option<u32>,
+        profile: Option<u32>,
+    ) -> Self {
+        let small = |position: Option<u32>| {
+            position.and_then(|position| position.try_into().ok()).unwrap_or(u16::MAX)
+        };
+        Self { class, tenant: small(tenant), tier: small(tier), profile: small(profile) }
+    }
 }
 
 /// What a request held when it left.
@@ -88,4 +105,14 @@ pub(crate) enum Kind {
     },
     Refunded,
     Released,
+    /// It was running, and its slot was taken back.
+    Revoked {
+        reason: Reason,
+    },
+    /// It was let in by observe mode. `blocked` if it would have been rejected, not made to wait.
+    Observed {
+        blocked: bool,
+    },
+    /// Its future must be polled, to arm a timer.
+    NewDeadline,
 }

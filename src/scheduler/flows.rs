@@ -24,6 +24,9 @@ pub(super) struct Flow {
     /// The tenant's next flow.
     pub(super) next: Option<FlowId>,
     pub(super) queue: List<Request>,
+    pub(super) queued: u32,
+    /// How many of its lane's arrival times it accounts for: fewer than `queued` once a cap has held it back.
+    pub(super) arrivals: u32,
     /// Set exactly while the queue has requests. Flows that differ only in profile share one.
     pub(super) pile: Option<PileId>,
 }
@@ -91,7 +94,16 @@ impl Scheduler {
         let owner = &self.tenants.items[tenant];
         let weight = self.tenant_weight(&owner.name, owner.standing, Some(lane));
         let next = owner.first_flow;
-        let flow = Flow { tenant, lane, group, next, queue: List::default(), pile: None };
+        let flow = Flow {
+            tenant,
+            lane,
+            group,
+            next,
+            queue: List::default(),
+            queued: 0,
+            arrivals: 0,
+            pile: None,
+        };
         let id = self.tree.add_leaf(level, weight, flow);
         self.tenants.items[tenant].first_flow = Some(id);
         self.may_be_overfull = true;

@@ -132,10 +132,13 @@ impl Lanes {
         self.profiles[key.profile()].declared
     }
 
+    pub(super) fn keys(&self, class: Class) -> impl Iterator<Item = LaneKey> + use<> {
+        (0..self.profiles.len() as u32).map(move |profile| LaneKey::new(profile, class))
+    }
+
     /// The lane of this class with the oldest arrival, and that arrival.
     pub(super) fn oldest(&self, class: Class) -> Option<(Time, LaneKey)> {
-        let keys = (0..self.profiles.len() as u32).map(|profile| LaneKey::new(profile, class));
-        let fronts = keys.filter_map(|key| Some((*self[key].arrivals.front()?, key)));
+        let fronts = self.keys(class).filter_map(|key| Some((*self[key].arrivals.front()?, key)));
         fronts.min_by_key(|&(arrival, _)| arrival)
     }
 }

@@ -2,11 +2,12 @@
 //!
 //! The scheduler reads no clock, takes no lock and wakes nobody: time comes in as an argument and
 //! decisions go out as [`Events`]. Each operation is bracketed by [`begin`](Scheduler::begin) and
-//! [`end`](Scheduler::end), and between operations no slot is free while a request waits.
+//! [`end`](Scheduler::end), and between operations no request waits that could run.
 //!
 //! A request goes `arrive` → (`displace`, `queue`) → `dispatch` → `outcome` → `slots`; the other
 //! files hold the structures that those use.
 
+mod access;
 mod arrive;
 mod backlog;
 mod deadlines;
@@ -19,9 +20,11 @@ mod lanes;
 #[cfg(test)]
 mod model;
 mod outcome;
+mod overrides;
 mod queue;
 mod recent;
 mod request;
+mod revoke;
 mod slots;
 mod store;
 mod survey;
@@ -29,12 +32,14 @@ mod tenants;
 mod terms;
 mod time;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub(crate) use event::{Claim, Event, Events, Kind, Tags};
+pub(crate) use overrides::Throttle;
 pub(crate) use request::{RequestId, RequestRef};
 pub(crate) use slots::Outcome;
-pub(crate) use survey::Cursor;
+pub(crate) use survey::{Cursor, TenantReport};
 pub(crate) use time::Time;
 
 use self::backlog::Backlog;
@@ -43,11 +48,13 @@ use self::dispatch::Promotions;
 use self::fair::{Tariff, Tree};
 use self::flows::{Flow, Group};
 use self::lanes::{LaneKey, Lanes};
+use self::overrides::Overrides;
 use self::recent::Rejections;
 use self::request::Request;
 use self::store::{Arena, List, Table};
 use self::tenants::Tenant;
 use self::time::Clock;
+use crate::name::Name;
 use crate::policy::{Limits, Rules};
 use crate::ticket::PerClass;
 
@@ -61,6 +68,14 @@ pub(crate) struct Scheduler {
     rules: Arc<Rules>,
     limits: Limits,
     policy_version: u32,
+    /// For each tier of the last policy, its position in this one.
+    moved_tiers: Vec<Option<u32>>,
+    overrides: Overrides,
+    /// Whether the policy or an override tells tenants apart. Most requests skip all look-ups on this.
+    has_terms: bool,
+    /// Whether more than the ceiling can keep a request from a slot, or take one from it.
+    has_options: bool,
+    reserved: PerClass<usize>,
     /// The smaller of the static capacity and the adaptive ceiling.
     ceiling: usize,
     closed: bool,
@@ -69,11 +84,17 @@ pub(crate) struct Scheduler {
     in_flight: usize,
     queued: usize,
     waiting_tenants: usize,
+    /// Flows with a request that no cap of its tenant holds back. While there are any, there is contention.
+    ready_flows: usize,
     classes: PerClass<Occupancy>,
     promotions: Promotions,
 
     requests: Arena<Request>,
     deadlines: Deadlines,
+    /// In the order of dispatch.
+    preemptible: PerClass<List<Request>>,
+    /// By the index of each revoked request, whose tenant may be forgotten before it finds out.
+    revoked_tenants: BTreeMap<usize, Name>,
     tenants: Table<Tenant>,
     /// Tenants with nothing queued or in flight, the longest idle first.
     idle: List<Tenant>,
@@ -91,8 +112,16 @@ impl Scheduler {
     /// `seed` keys the hashing of names, so it must be secret.
     pub(crate) fn new(rules: Arc<Rules>, limits: Limits, seed: u64) -> Self {
         let mut tree = Tree::new();
-        Self {
+        let mut scheduler = Self {
             policy_version: 0,
+            moved_tiers: Vec::new(),
+            overrides: Overrides::new(),
+            has_terms: false,
+            has_options: false,
+            reserved: PerClass::default(),
+            ready_flows: 0,
+            preemptible: PerClass::default(),
+            revoked_tenants: BTreeMap::new(),
             ceiling: limits.capacity,
             closed: false,
             clock: Clock::default(),
@@ -115,13 +144,27 @@ impl Scheduler {
             jitter: fastrand::Rng::with_seed(seed >> 48),
             rules,
             limits,
-        }
+        };
+        scheduler.note_options();
+        scheduler.reserve_slots();
+        scheduler
+    }
+
+    fn note_options(&mut self) {
+        let has_overrides = !self.overrides.is_empty();
+        self.has_terms = has_overrides || !self.rules.is_uniform();
+        self.has_options =
+            has_overrides || self.rules.restricts_tenants || self.limits.has_options();
     }
 
     /// Starts an operation, asking for the time only if it could matter.
     #[inline]
     pub(crate) fn begin(&mut self, now: impl FnOnce() -> Time, out: &mut Events) {
-        if self.clock.is_due() || self.queued > 0 || self.in_flight + 1 >= self.ceiling {
+        if self.clock.is_due()
+            || self.queued > 0
+            || self.in_flight + 1 >= self.ceiling
+            || self.has_options
+        {
             self.begin_at(now(), out);
         }
     }
@@ -129,7 +172,7 @@ impl Scheduler {
     /// Starts an operation at a known time.
     #[inline(never)]
     pub(crate) fn begin_at(&mut self, now: Time, out: &mut Events) {
-        self.clock.advance(now, self.queued > 0);
+        self.clock.advance(now, self.ready_flows > 0);
         self.expire(out);
     }
 
@@ -151,11 +194,17 @@ impl Scheduler {
         self.limits = limits;
         self.may_be_overfull = true;
         self.policy_version = self.policy_version.wrapping_add(1);
-        std::mem::replace(&mut self.rules, rules)
+        self.moved_tiers =
+            self.rules.tiers.names().map(|name| rules.tiers.position(name)).collect();
+        let old = std::mem::replace(&mut self.rules, rules);
+        self.note_options();
+        self.reserve_slots();
+        old
     }
 
     pub(crate) fn set_adaptive_ceiling(&mut self, adaptive: Option<usize>, out: &mut Events) {
         self.ceiling = self.limits.capacity.min(adaptive.unwrap_or(usize::MAX));
+        self.reserve_slots();
         self.dispatch(out);
     }
 
@@ -179,9 +228,9 @@ impl Scheduler {
         self.tenants.items.len()
     }
 
-    /// No request expires before this.
+    /// No request or override expires before this.
     pub(crate) fn next_deadline(&self) -> Time {
-        self.deadlines.soonest()
+        self.deadlines.soonest().min(self.overrides.soonest)
     }
 
     #[inline]
@@ -190,7 +239,7 @@ impl Scheduler {
             charge: self.rules.charge,
             now: self.clock.contended_time(),
             era: self.clock.era(),
-            contended: self.queued > 0,
+            contended: self.ready_flows > 0,
             typical_hold: self.lanes[lane].typical_hold(),
         }
     }

@@ -5,6 +5,7 @@ use super::event::{Claim, Event, Events, Kind};
 use super::lanes::LaneKey;
 use super::queue::Exit;
 use super::request::{Request, RequestId, RequestRef, Running, Stage};
+use super::slots::Outcome;
 use super::tenants::TenantId;
 use crate::rejection::{Reason, Verdict};
 
@@ -22,7 +23,7 @@ impl Scheduler {
     ) -> Option<Result<RequestRef, Verdict>> {
         let request = &mut self.requests[id];
         match request.stage {
-            Stage::Waiting { .. } | Stage::Running(_) => None,
+            Stage::Waiting { .. } | Stage::Running(_) | Stage::Revoked { .. } => None,
             Stage::Rejected(verdict) => {
                 self.requests.remove(id);
                 Some(Err(verdict))
@@ -44,7 +45,7 @@ impl Scheduler {
     ) -> RequestRef {
         let request = &mut self.requests[id];
         request.stage = Stage::Running(Running { metered: 0, concluded: false, holders: 1 });
-        let Request { tenant, lane, cost, arrival, .. } = *request;
+        let Request { tenant, lane, cost, arrival, preemptible, .. } = *request;
         let recent = &mut self.tenants.items[tenant].recent;
         recent.admitted += 1.0;
         recent.waited_seconds += waited_seconds;
@@ -53,7 +54,11 @@ impl Scheduler {
             tags: self.tags(tenant, lane),
             wake: None,
         });
-        RequestRef { id, arrival }
+        RequestRef {
+            id,
+            arrival,
+            revocable: preemptible || (self.has_options && self.limits.revokes()),
+        }
     }
 
     /// The owner gives up a request that it has not polled to an outcome.
@@ -82,7 +87,7 @@ impl Scheduler {
                 self.vacate_slot(id);
                 Some(Claim::Slot)
             }
-            Stage::Running(_) | Stage::Rejected(_) => None,
+            Stage::Running(_) | Stage::Rejected(_) | Stage::Revoked { .. } => None,
         }
     }
 
@@ -102,20 +107,26 @@ impl Scheduler {
     /// Rejects what is past its deadline, and hands on the slots of grants that nobody collected.
     #[inline]
     pub(super) fn expire(&mut self, out: &mut Events) {
-        if self.deadlines.any_may_be_due(self.clock.now) {
+        if self.deadlines.any_may_be_due(self.clock.now) || self.overrides.soonest <= self.clock.now
+        {
             self.expire_due(out);
         }
     }
 
     fn expire_due(&mut self, out: &mut Events) {
-        let mut any = false;
+        if self.overrides.soonest <= self.clock.now {
+            self.expire_overrides();
+        }
         while let Some(id) = self.deadlines.due(&mut self.requests, self.clock.now) {
-            self.reject(id, Reason::TimedOut, out);
-            any = true;
+            let is_running = matches!(self.requests[id].stage, Stage::Running(_));
+            self.take_back(
+                id,
+                if is_running { Reason::Idle } else { Reason::TimedOut },
+                Outcome::Unsettled,
+                out,
+            );
         }
-        if any {
-            self.dispatch(out);
-        }
+        self.dispatch(out);
     }
 
     /// Rejects every waiting request, and all that arrive from now on.

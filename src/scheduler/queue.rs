@@ -6,7 +6,6 @@ use super::flows::{Flow, FlowId, GroupId};
 use super::request::{Request, RequestId, Stage};
 use super::store::Links;
 use super::tenants::TenantId;
-use crate::policy::Charge;
 use crate::ticket::Class;
 
 /// Why a request leaves the queue.
@@ -20,21 +19,22 @@ impl Scheduler {
     pub(super) fn enqueue(&mut self, id: RequestId) {
         let request = &mut self.requests[id];
         request.stage = Stage::Waiting { in_flow: Links::NONE };
-        let Request { flow, tenant, lane, cost, arrival, .. } = *request;
+        let Request { flow, tenant, lane, arrival, .. } = *request;
 
         self.queued += 1;
         self.classes[lane.class()].queued += 1;
         self.waiting_tenants += usize::from(self.tenants.items[tenant].queued == 0);
         self.tenants.items[tenant].queued += 1;
         self.lanes[lane].arrivals.push_back(arrival);
-        let Flow { queue, pile, .. } = &mut self.tree[flow];
+        let Flow { queue, queued, arrivals, pile, .. } = &mut self.tree[flow];
         queue.push(&mut self.requests, Request::in_flow, id);
-        let pile = pile.unwrap_or_else(|| {
-            let own_size = (self.rules.charge == Charge::Cost).then_some(cost);
-            self.tree.set_ready(flow, own_size, &self.tariff(lane));
-            self.join_pile(flow)
-        });
+        (*queued, *arrivals) = (*queued + 1, *arrivals + 1);
+        let was_empty = pile.is_none();
+        let pile = pile.unwrap_or_else(|| self.join_pile(flow));
         self.backlog.add(pile);
+        if was_empty || self.has_options {
+            self.reconsider_flow(flow);
+        }
     }
 
     /// The caller gives the request its next stage.
@@ -45,19 +45,24 @@ impl Scheduler {
         self.classes[lane.class()].queued -= 1;
         self.touch(tenant).queued -= 1;
         self.waiting_tenants -= usize::from(self.tenants.items[tenant].queued == 0);
-        match exit {
+        let Flow { queue, queued, arrivals, pile, .. } = &mut self.tree[flow];
+        *queued -= 1;
+        let retired = match exit {
             Exit::Dispatched => self.lanes[lane].arrivals.pop_front(),
-            Exit::Unserved => self.lanes[lane].arrivals.pop_back(),
+            Exit::Unserved if *arrivals > *queued => self.lanes[lane].arrivals.pop_back(),
+            Exit::Unserved => None,
         };
-        let Flow { queue, pile, .. } = &mut self.tree[flow];
+        *arrivals -= u32::from(retired.is_some());
         queue.remove(&mut self.requests, Request::in_flow, id);
         if let Some(pile) = *pile {
             self.backlog.subtract(pile);
             self.backlog.close_if_empty(pile);
         }
-        if queue.first.is_none() {
+        if *queued == 0 {
             *pile = None;
-            self.tree.clear_ready(flow);
+        }
+        if *arrivals == 0 {
+            self.reconsider_flow(flow);
         }
         self.enter_idle(tenant);
     }

@@ -17,6 +17,8 @@ pub(crate) type RequestId = Id<Request>;
 pub(crate) struct RequestRef {
     pub(crate) id: RequestId,
     pub(super) arrival: Time,
+    /// Whether its holder need ever look for a revocation.
+    pub(crate) revocable: bool,
 }
 
 pub(crate) struct Request {
@@ -35,6 +37,9 @@ pub(crate) struct Request {
     pub(super) started: u64,
     pub(super) on_credit: OnCredit,
     pub(super) promoted: bool,
+    /// Whether it is in its class's list of requests that can be preempted.
+    pub(super) preemptible: bool,
+    pub(super) in_preemptible: Links<Self>,
 }
 
 pub(super) enum Stage {
@@ -48,6 +53,11 @@ pub(super) enum Stage {
     Running(Running),
     /// It holds nothing, and its future has yet to learn why.
     Rejected(Verdict),
+    /// It holds nothing, but its permit and guards still exist.
+    Revoked {
+        verdict: Verdict,
+        holders: u32,
+    },
 }
 
 #[derive(Clone, Copy)]

@@ -1,6 +1,7 @@
 //! Holding a slot, and what it costs: provisional charges, metering, settlement and release.
 
 use super::Scheduler;
+use super::deadlines::Filed;
 use super::event::{Event, Events, Kind};
 use super::fair::Adjustment;
 use super::request::{Request, RequestId, RequestRef, Running, Stage};
@@ -32,13 +33,14 @@ impl Scheduler {
         let tenant = self.touch(tenant);
         tenant.in_flight += 1;
         tenant.recent.load += if tariff.charge == Charge::SlotTime { cost } else { 0 };
+        self.expose_to_preemption(id);
     }
 
     /// Frees the slot of a request that is concluded, or else was never collected and so costs
     /// nothing. The caller removes it or gives it its next stage.
     #[inline]
     pub(super) fn vacate_slot(&mut self, id: RequestId) {
-        let Request { flow, tenant, lane, cost, started, on_credit, promoted, .. } =
+        let Request { flow, tenant, lane, cost, started, on_credit, promoted, filed, .. } =
             self.requests[id];
         let tariff = self.tariff(lane);
         let final_cost = self.running(id).map(|running| running.metered);
@@ -77,6 +79,11 @@ impl Scheduler {
         self.classes[lane.class()].in_flight -= 1;
         self.lanes[lane].running -= 1;
         self.promotions.in_flight -= usize::from(promoted);
+        self.shield_from_preemption(id);
+        if filed != Filed::Nowhere {
+            self.deadlines.remove(&mut self.requests, id);
+        }
+        self.reconsider(tenant);
 
         self.enter_idle(tenant);
     }
@@ -99,6 +106,7 @@ impl Scheduler {
 
     /// Adds to the cost that a running request is known to have had.
     pub(crate) fn meter(&mut self, id: RequestId, cost: u64) {
+        self.restart_idle_time(id);
         if let Some(running) = self.running(id).filter(|running| !running.concluded) {
             let before = running.metered;
             running.metered = before.saturating_add(cost).min(MAX_COST);
@@ -152,13 +160,15 @@ impl Scheduler {
 
     /// Adds a holder to a running request, who must `release` it too.
     pub(crate) fn hold(&mut self, id: RequestId) -> bool {
+        // Its work is out of the layer's reach, so taking the slot would stop nothing.
+        self.shield_from_preemption(id);
         self.running(id).map(|running| running.holders += 1).is_some()
     }
 
     /// One holder lets go. The last frees the slot.
     #[inline]
     pub(crate) fn release(&mut self, id: RequestId, out: &mut Events) {
-        let Some(running) = self.running(id) else { return };
+        let Some(running) = self.running(id) else { return self.release_revoked(id) };
         running.holders -= 1;
         if running.holders > 0 {
             return;

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use super::Scheduler;
+use super::tenants::Standing;
 use crate::name::Name;
+use crate::weight::Weight;
 
 /// How many entries one step visits.
 const STEP: usize = 512;
@@ -25,8 +27,30 @@ pub(crate) struct TenantReport {
     pub(crate) name: Name,
     pub(crate) in_flight: usize,
     pub(crate) queued: usize,
+    pub(crate) weight: f64,
+    /// The group of its newest flow, and that group's weight.
+    pub(crate) group: Option<(Name, f64)>,
     pub(crate) usage: f64,
     pub(crate) mean_wait: Duration,
+}
+
+impl TenantReport {
+    /// For a tenant that is known only by its rejections.
+    pub(crate) fn absent(name: Name) -> Self {
+        Self {
+            name,
+            in_flight: 0,
+            queued: 0,
+            weight: 1.0,
+            group: None,
+            usage: 0.0,
+            mean_wait: Duration::ZERO,
+        }
+    }
+
+    pub(crate) fn is_live(&self) -> bool {
+        self.in_flight + self.queued > 0
+    }
 }
 
 impl Scheduler {
@@ -59,7 +83,18 @@ impl Scheduler {
             let tenant = &self.tenants.items[id];
             let mut recent = tenant.recent;
             recent.update(self.clock.period, self.clock.contended_time());
+            let group = tenant
+                .first_flow
+                .and_then(|flow| self.tree[flow].group)
+                .map(|id| &self.groups.items[id].name);
+            let standing = if tenant.policy_version == self.policy_version {
+                tenant.standing
+            } else {
+                Standing::unnamed(Weight::ONE)
+            };
             reports.push(TenantReport {
+                weight: self.tenant_weight(&tenant.name, standing, None).get(),
+                group: group.map(|name| (name.clone(), self.group_weight(name, None).get())),
                 name: tenant.name.clone(),
                 in_flight: tenant.in_flight as usize,
                 queued: tenant.queued as usize,

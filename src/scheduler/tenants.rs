@@ -32,8 +32,18 @@ pub(super) struct Tenant {
 pub(super) struct Standing {
     /// Its position in the policy, if it is named there.
     pub(super) listed: Option<u32>,
-    /// From its latest ticket.
+    /// Its override's cap on slots. Zero blocks.
+    pub(super) throttle: Option<u32>,
+    /// These two are from its latest ticket.
+    pub(super) tier: Option<u32>,
     pub(super) ticket_weight: Weight,
+}
+
+impl Standing {
+    #[inline]
+    pub(super) fn unnamed(ticket_weight: Weight) -> Self {
+        Self { listed: None, throttle: None, tier: None, ticket_weight }
+    }
 }
 
 impl Tenant {

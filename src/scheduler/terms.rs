@@ -24,20 +24,41 @@ impl Scheduler {
     #[inline]
     pub(super) fn place(&mut self, ticket: &Ticket) -> Placement {
         let hash = self.tenants.hash(&ticket.tenant);
-        let tenant = self.tenants.find(hash, &ticket.tenant);
-        let listed = match tenant {
-            Some(id) => self.standing(id).listed,
-            None => self.rules.tenants.position(&ticket.tenant),
+        let mut placement = Placement {
+            hash,
+            tenant: self.tenants.find(hash, &ticket.tenant),
+            standing: Standing::unnamed(ticket.weight.unwrap_or(Weight::ONE)),
+            lane: self.lanes.key(None, ticket.class),
+            group: None,
         };
-        let standing = Standing { listed, ticket_weight: ticket.weight.unwrap_or(Weight::ONE) };
+        if self.has_terms || ticket.group.is_some() {
+            self.apply_terms(ticket, &mut placement);
+        }
+        placement
+    }
+
+    #[inline(never)]
+    fn apply_terms(&mut self, ticket: &Ticket, placement: &mut Placement) {
+        let Placement { tenant, standing, .. } = *placement;
+        let standing = Standing {
+            tier: ticket.tier.as_ref().and_then(|name| self.rules.tiers.position(name)),
+            ticket_weight: standing.ticket_weight,
+            ..match tenant {
+                Some(id) => self.standing(id),
+                None => Standing {
+                    listed: self.rules.tenants.position(&ticket.tenant),
+                    throttle: self.overrides.throttle(&ticket.tenant),
+                    ..standing
+                },
+            }
+        };
         let profile = ticket.profile.as_ref().and_then(|name| self.rules.profiles.position(name));
-        let lane = self.lanes.key(profile, ticket.class);
-        let may_be_grouped =
-            ticket.group.is_some() || listed.is_some() || self.rules.other_weight.is_some();
-        let group = may_be_grouped
-            .then(|| self.group_for(ticket, tenant, standing, lane).cloned())
-            .flatten();
-        Placement { hash, tenant, standing, lane, group }
+        let class = self
+            .term(standing, |terms| terms.max_class)
+            .map_or(ticket.class, |most| most.min(ticket.class));
+        let lane = self.lanes.key(profile, class);
+        let group = self.group_for(ticket, tenant, standing, lane).cloned();
+        *placement = Placement { standing, lane, group, ..*placement };
     }
 
     fn group_for<'a>(
@@ -48,7 +69,7 @@ impl Scheduler {
         lane: LaneKey,
     ) -> Option<&'a Name> {
         static OTHER: Name = Name::OTHER;
-        if let Some(group) = self.terms(standing).and_then(|terms| terms.group.as_ref()) {
+        if let Some(group) = self.term(standing, |terms| terms.group.as_ref()) {
             return Some(group);
         }
         let claimed = ticket.group.as_ref();
@@ -56,31 +77,36 @@ impl Scheduler {
             return claimed;
         }
         if self.rules.other_weight.is_some() {
-            let is_named =
-                self.declared_tenant_weight(&ticket.tenant, standing, Some(lane)).is_some();
+            let is_named = standing.listed.is_some()
+                || self.profile_weight(&ticket.tenant, Some(lane)).is_some();
             return (!is_named).then_some(&OTHER);
         }
         claimed
             .filter(|group| tenant.is_none_or(|tenant| self.has_room_for_flow(tenant, lane, group)))
     }
 
+    /// One term, from the tenant's own, or else its tier's, or else everyone's.
     #[inline]
-    fn terms(&self, standing: Standing) -> Option<&Terms> {
-        standing.listed.map(|position| self.rules.tenants.at(position))
+    pub(super) fn term<'a, T>(
+        &'a self,
+        standing: Standing,
+        get: impl Fn(&'a Terms) -> Option<T>,
+    ) -> Option<T> {
+        let own = standing.listed.and_then(|position| get(self.rules.tenants.at(position)));
+        own.or_else(|| get(self.rules.tiers.at(standing.tier?)))
+            .or_else(|| get(&self.rules.default_tenant))
+    }
+
+    pub(super) fn is_blocked(&self, standing: Standing) -> bool {
+        standing.throttle == Some(0) || self.term(standing, |terms| terms.blocked) == Some(true)
     }
 
     fn weight_table(&self, lane: Option<LaneKey>) -> Option<&WeightTable> {
         Some(self.rules.profiles.at(self.lanes.position(lane?)?))
     }
 
-    fn declared_tenant_weight(
-        &self,
-        name: &Name,
-        standing: Standing,
-        lane: Option<LaneKey>,
-    ) -> Option<Weight> {
-        let in_profile = self.weight_table(lane).and_then(|table| table.tenants.get(name));
-        in_profile.copied().or_else(|| Some(self.terms(standing)?.weight.unwrap_or(Weight::ONE)))
+    fn profile_weight(&self, tenant: &Name, lane: Option<LaneKey>) -> Option<Weight> {
+        self.weight_table(lane)?.tenants.get(tenant).copied()
     }
 
     fn declared_group_weight(&self, name: &Name, lane: Option<LaneKey>) -> Option<Weight> {
@@ -95,7 +121,10 @@ impl Scheduler {
         standing: Standing,
         lane: Option<LaneKey>,
     ) -> Weight {
-        self.declared_tenant_weight(name, standing, lane).unwrap_or(standing.ticket_weight)
+        let declared =
+            self.profile_weight(name, lane).or_else(|| self.term(standing, |terms| terms.weight));
+        let is_named = standing.listed.is_some() || standing.tier.is_some();
+        declared.unwrap_or(if is_named { Weight::ONE } else { standing.ticket_weight })
     }
 
     pub(super) fn group_weight(&self, name: &Name, lane: Option<LaneKey>) -> Weight {
@@ -109,12 +138,13 @@ impl Scheduler {
         let tenant = &self.tenants.items[id];
         if tenant.policy_version != self.policy_version {
             let listed = self.rules.tenants.position(&tenant.name);
-            self.set_standing(id, Standing { listed, ..tenant.standing });
+            let tier = tenant.standing.tier.and_then(|old| *self.moved_tiers.get(old as usize)?);
+            self.set_standing(id, Standing { listed, tier, ..tenant.standing });
         }
         self.tenants.items[id].standing
     }
 
-    /// Applies new terms to the tenant's backlog too.
+    /// Applies new terms to the tenant's backlog too. They may let some of it run.
     #[cold]
     pub(super) fn set_standing(&mut self, id: TenantId, standing: Standing) {
         let tenant = &mut self.tenants.items[id];
@@ -130,6 +160,7 @@ impl Scheduler {
                 self.tenant_weight(name, standing, Some(lane)),
                 &self.tariff(lane),
             );
+            self.reconsider_flow(flow);
             next = self.tree[flow].next;
         }
     }
@@ -151,16 +182,20 @@ impl Scheduler {
     }
 
     #[inline(always)]
-    pub(super) fn tags(&mut self, tenant: TenantId, lane: LaneKey) -> Tags {
-        if self.rules.tenants.is_empty() && self.rules.profiles.is_empty() {
-            return Tags { class: lane.class(), tenant: None, profile: None };
-        }
-        let standing = self.standing(tenant);
-        self.tags_of(standing, lane)
+    pub(super) fn tags(&self, tenant: TenantId, lane: LaneKey) -> Tags {
+        let tenant = self.has_terms.then(|| &self.tenants.items[tenant]);
+        // In the midst of a change of policy, a tenant's positions may be those of the old one.
+        let current = tenant.filter(|tenant| tenant.policy_version == self.policy_version);
+        self.tags_of(current.map(|tenant| tenant.standing), lane)
     }
 
-    #[inline]
-    pub(super) fn tags_of(&self, standing: Standing, lane: LaneKey) -> Tags {
-        Tags { class: lane.class(), tenant: standing.listed, profile: self.lanes.position(lane) }
+    #[inline(always)]
+    pub(super) fn tags_of(&self, standing: Option<Standing>, lane: LaneKey) -> Tags {
+        match standing.filter(|_| self.has_terms) {
+            Some(standing) => {
+                Tags::new(lane.class(), standing.listed, standing.tier, self.lanes.position(lane))
+            }
+            None => Tags::new(lane.class(), None, None, None),
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Tracing events. Tenant ids appear at debug level only, and names are always escaped.
 
 use crate::name::Name;
+use crate::policy::Override;
 use crate::rejection::Rejection;
 use crate::revision::FeedState;
 
@@ -34,4 +35,9 @@ pub(crate) fn reconfigured(admission: &Name) {
 
 pub(crate) fn closed(admission: &Name) {
     tracing::info!(target: TARGET, ?admission, "admission closed");
+}
+
+pub(crate) fn override_changed(tenant: &Name, order: Option<Override>) {
+    tracing::info!(target: TARGET, ?order, "a tenant's override changed");
+    tracing::debug!(target: TARGET, ?tenant, "the tenant of that override");
 }

@@ -1,7 +1,9 @@
 //! Every metric name and tracing event. Nothing here may be called with a partition's lock held.
 
 pub(crate) mod log;
+mod named;
 mod names;
 mod series;
 
-pub(crate) use series::{NamedSeries, PartitionSeries};
+pub(crate) use named::NamedSeries;
+pub(crate) use series::PartitionSeries;

@@ -40,6 +40,8 @@ define! {
     UNKNOWN_PARTITION = "unknown_partition_total", Count, "Tickets that named an undeclared partition.";
     DISPLACEMENTS = "displacements_total", Count, "Waiting requests that lost their place to another.";
     PROMOTIONS = "promotions_total", Count, "Dispatches of a starved class ahead of a higher one.";
+    REVOKED = "revoked_total", Count, "Admitted requests whose slot was taken back, by reason.";
+    OBSERVED = "observed_total", Count, "Requests let in by observe mode, by what would have happened.";
     QUEUE_WAIT = "queue_wait_seconds", Seconds, "How long admitted requests waited for a slot.";
     QUEUED = "queued", Count, "Requests waiting for a slot.";
     IN_FLIGHT = "in_flight", Count, "Requests holding a slot.";
@@ -49,6 +51,9 @@ define! {
     TENANT_ADMITTED = "tenant_admitted_total", Count, "Requests that were given a permit, by tenant.";
     TENANT_REJECTED = "tenant_rejected_total", Count, "Requests that were rejected, by tenant.";
     TENANT_SETTLED_COST = "tenant_settled_cost_total", Count, "The final cost of requests, by tenant.";
+    TIER_ADMITTED = "tier_admitted_total", Count, "Requests that were given a permit, by tier.";
+    TIER_REJECTED = "tier_rejected_total", Count, "Requests that were rejected, by tier.";
+    TIER_SETTLED_COST = "tier_settled_cost_total", Count, "The final cost of requests, by tier.";
     CAPACITY = "capacity", Count, "The static capacity, in slots.";
     CEILING = "ceiling", Count, "The ceiling in force, in slots.";
     ADAPTIVE_CEILING = "adaptive_ceiling", Count, "The last ceiling from the capacity feed, in slots.";

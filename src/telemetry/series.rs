@@ -4,22 +4,21 @@ use std::time::{Duration, SystemTime};
 
 use metrics::{Counter, Gauge, Histogram, Label};
 
+use super::named::NamedSeries;
 use super::names;
 use crate::name::Name;
 use crate::policy::Rules;
 use crate::rejection::Reason;
-use crate::scheduler::{Claim, Event, Kind, Tags};
+use crate::scheduler::{Claim, Event, Kind};
 use crate::ticket::{Class, PerClass};
 
-/// Bounds the number of series, however many tenants the policy names.
-const MAX_TENANT_LABELS: usize = 32;
-const OTHER: &str = "other";
+pub(super) const OTHER: &str = "other";
 
 /// The labels that every series of a partition has.
-struct Scope([Label; 2]);
+pub(super) struct Scope([Label; 2]);
 
 impl Scope {
-    fn with(&self, more: &[(&'static str, &str)]) -> Vec<Label> {
+    pub(super) fn with(&self, more: &[(&'static str, &str)]) -> Vec<Label> {
         let more = more.iter().map(|&(key, value)| Label::new(key, value.to_owned()));
         self.0.iter().cloned().chain(more).collect()
     }
@@ -28,6 +27,10 @@ impl Scope {
 struct ClassSeries {
     admitted: Counter,
     rejected: [Counter; Reason::ALL.len()],
+    preempted: Counter,
+    idle: Counter,
+    would_wait: Counter,
+    would_refuse: Counter,
     cancelled: Counter,
     displacements: Counter,
     promotions: Counter,
@@ -40,11 +43,17 @@ impl ClassSeries {
     fn new(scope: &Scope, class: Class) -> Self {
         let class = ("class", class.as_str());
         let labels = || scope.with(&[class]);
+        let because = |reason: Reason| scope.with(&[class, ("reason", reason.as_str())]);
         Self {
             admitted: names::ADMITTED.counter(labels()),
-            rejected: Reason::ALL.map(|reason| {
-                names::REJECTED.counter(scope.with(&[class, ("reason", reason.as_str())]))
+            rejected: Reason::ALL.map(|reason| match reason {
+                Reason::Idle => Counter::noop(),
+                _ => names::REJECTED.counter(because(reason)),
             }),
+            preempted: names::REVOKED.counter(because(Reason::Preempted)),
+            idle: names::REVOKED.counter(because(Reason::Idle)),
+            would_wait: names::OBSERVED.counter(scope.with(&[class, ("would", "wait")])),
+            would_refuse: names::OBSERVED.counter(scope.with(&[class, ("would", "refuse")])),
             cancelled: names::CANCELLED.counter(labels()),
             displacements: names::DISPLACEMENTS.counter(labels()),
             promotions: names::PROMOTIONS.counter(labels()),
@@ -65,63 +74,20 @@ impl ClassSeries {
     }
 }
 
-struct ProfileSeries {
+pub(super) struct ProfileSeries {
     provisional_cost: Counter,
     settled_cost: Counter,
     refunds: Counter,
 }
 
 impl ProfileSeries {
-    fn new(scope: &Scope, profile: &str) -> Self {
+    pub(super) fn new(scope: &Scope, profile: &str) -> Self {
         let labels = || scope.with(&[("profile", profile)]);
         Self {
             provisional_cost: names::PROVISIONAL_COST.counter(labels()),
             settled_cost: names::SETTLED_COST.counter(labels()),
             refunds: names::REFUNDS.counter(labels()),
         }
-    }
-}
-
-struct TenantSeries {
-    admitted: Counter,
-    rejected: Counter,
-    settled_cost: Counter,
-}
-
-impl TenantSeries {
-    fn new(scope: &Scope, tenant: &str) -> Self {
-        let labels = || scope.with(&[("tenant", tenant)]);
-        Self {
-            admitted: names::TENANT_ADMITTED.counter(labels()),
-            rejected: names::TENANT_REJECTED.counter(labels()),
-            settled_cost: names::TENANT_SETTLED_COST.counter(labels()),
-        }
-    }
-
-    fn record(&self, kind: Kind) {
-        match kind {
-            Kind::Admitted { .. } => self.admitted.increment(1),
-            Kind::Rejected { .. } => self.rejected.increment(1),
-            Kind::Settled { cost } => self.settled_cost.increment(cost),
-            _ => {}
-        }
-    }
-}
-
-/// The series whose labels one policy names, in that policy's order.
-pub(crate) struct NamedSeries {
-    profiles: Vec<ProfileSeries>,
-    /// Ends with `other`, unless the policy names no tenant.
-    tenants: Vec<TenantSeries>,
-}
-
-impl NamedSeries {
-    fn profile(&self, tags: Tags) -> Option<&ProfileSeries> {
-        self.profiles.get(tags.profile? as usize)
-    }
-
-    fn tenant(&self, tags: Tags) -> Option<&TenantSeries> {
-        tags.tenant.and_then(|position| self.tenants.get(position as usize)).or(self.tenants.last())
     }
 }
 
@@ -153,15 +119,7 @@ impl PartitionSeries {
 
     /// `None` if the policy names nothing, which spares each request a reference count.
     pub(crate) fn named(&self, rules: &Rules) -> Option<NamedSeries> {
-        let profiles =
-            rules.profiles.names().map(|name| ProfileSeries::new(&self.scope, name.as_str()));
-        let tenants = rules.tenants.names().take(MAX_TENANT_LABELS).map(Name::as_str);
-        let tenants = tenants.chain((!rules.tenants.is_empty()).then_some(OTHER));
-        let named = NamedSeries {
-            profiles: profiles.collect(),
-            tenants: tenants.map(|name| TenantSeries::new(&self.scope, name)).collect(),
-        };
-        (!named.profiles.is_empty() || !named.tenants.is_empty()).then_some(named)
+        NamedSeries::new(&self.scope, rules)
     }
 
     #[inline(always)]
@@ -197,9 +155,16 @@ impl PartitionSeries {
             Kind::Settled { cost } => profile().settled_cost.increment(cost),
             Kind::Refunded => profile().refunds.increment(1),
             Kind::Released => class.give_up(Claim::Slot),
+            Kind::Revoked { reason } => {
+                class.give_up(Claim::Slot);
+                if reason == Reason::Idle { &class.idle } else { &class.preempted }.increment(1);
+            }
+            Kind::Observed { blocked: true } => class.would_refuse.increment(1),
+            Kind::Observed { blocked: false } => class.would_wait.increment(1),
+            Kind::NewDeadline => {}
         }
-        if let Some(tenant) = named.and_then(|named| named.tenant(event.tags)) {
-            tenant.record(event.kind);
+        if let Some(named) = named {
+            named.record(event);
         }
     }
 

@@ -11,12 +11,13 @@ use tower_fair_admission::{FairAdmissionLayer, PartitionPolicy, Policy};
 use crate::extractors::everything;
 use crate::support::{admission, counts, for_all, paused_runtime, secs};
 
-const HEADERS: [&str; 9] = [
+const HEADERS: [&str; 10] = [
     "x-tenant",
     "class",
     "partition",
     "profile",
     "group",
+    "tier",
     "cost",
     "content-type",
     "grpc-timeout",

@@ -42,7 +42,7 @@ async fn a_stream_holds_its_slot_until_it_ends_fails_or_is_dropped() {
         }
         if let Some(first) = &mut first {
             assert_eq!(
-                first.frame().await.map(Result::unwrap_err),
+                first.frame().await.map(|frame| frame.unwrap_err().to_string()).as_deref(),
                 (end == "fails").then_some("broken")
             );
         }

@@ -12,6 +12,7 @@ pub fn everything() -> HeaderExtractor {
         .partition(name("partition"))
         .profile(name("profile"))
         .group(name("group"))
+        .tier(name("tier"))
         .cost(name("cost"))
 }
 
@@ -22,10 +23,16 @@ fn only_the_given_headers_are_trusted() {
         ("partition", "a"),
         ("profile", "b"),
         ("group", "c"),
+        ("tier", "d"),
         ("cost", " 12 "),
     ]);
-    let full =
-        Ticket::new("acme").class(Class::Bulk).partition("a").profile("b").group("c").cost(12);
+    let full = Ticket::new("acme")
+        .class(Class::Bulk)
+        .partition("a")
+        .profile("b")
+        .group("c")
+        .tier("d")
+        .cost(12);
     assert_eq!(everything().extract(&request), Some(full));
     assert_eq!(HeaderExtractor::new(TENANT).extract(&request), Some(Ticket::new("acme")));
 }

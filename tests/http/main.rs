@@ -6,6 +6,7 @@ mod bodies;
 mod client;
 mod extractors;
 mod responses;
+mod revocation;
 mod sockets;
 #[path = "../support/mod.rs"]
 mod support;

@@ -6,8 +6,8 @@ use http::{HeaderName, Response};
 use hyper::body::Body;
 use tower::ServiceExt;
 use tower_fair_admission::{
-    Admission, Charge, Class, FairAdmissionLayer, Meter, PartitionPolicy, Policy, Reason, Refund,
-    Rejection, Ticket,
+    Admission, Charge, Class, FairAdmissionLayer, Meter, Override, PartitionPolicy, Policy, Reason,
+    Refund, Rejection, Ticket,
 };
 
 use crate::client::text;
@@ -20,6 +20,9 @@ async fn rejected(reason: Reason, headers: &[(&str, &str)]) -> Response<axum::bo
         .partition("pool", PartitionPolicy::new(0))
         .refuse_unknown_partitions(true);
     let admission = admission(policy.queue_budget(1).max_queued_requests_per_tenant(1));
+    if reason == Reason::Blocked {
+        admission.set_override("acme", Override::block());
+    }
     let ticket = match reason {
         Reason::Refused => None,
         Reason::UnknownPartition => Some(Ticket::new("acme").partition("unknown")),
@@ -45,7 +48,8 @@ async fn rejected(reason: Reason, headers: &[(&str, &str)]) -> Response<axum::bo
     response
 }
 
-const STATUSES: [(Reason, &str, u16, &str); 7] = [
+const STATUSES: [(Reason, &str, u16, &str); 8] = [
+    (Reason::Blocked, "blocked", 403, "7"),
     (Reason::TenantQueueFull, "tenant_queue_full", 429, "8"),
     (Reason::QueueFull, "queue_full", 429, "8"),
     (Reason::Displaced, "displaced", 429, "8"),

@@ -37,6 +37,7 @@ fn ticket() -> impl Strategy<Value = Ticket> {
     ((name(), option::of(name()), name(), option::of(name())), class, number(), weight, timeout)
         .prop_map(|((tenant, partition, profile, group), class, cost, weight, timeout)| {
             let ticket = Ticket::new(tenant)
+                .tier(&profile)
                 .profile(profile)
                 .class(class)
                 .cost(cost)

@@ -5,10 +5,12 @@ mod capacity;
 mod charging;
 mod layer;
 mod lifecycle;
+mod options;
 mod order;
 mod policy;
 mod queueing;
 mod reconfigure;
+mod revocation;
 #[path = "../support/mod.rs"]
 mod support;
 mod telemetry;

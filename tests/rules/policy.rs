@@ -35,6 +35,18 @@ fn every_invalid_field_is_named_with_its_value_and_what_is_allowed() {
             r#"tenant."t".group"#,
             r#""g""#.into(),
         ),
+        (
+            policy(1).tier("t", TenantPolicy::new().max_in_flight(0)),
+            r#"tier."t".max_in_flight"#,
+            "0".into(),
+        ),
+        (
+            policy(1).default_tenant(TenantPolicy::new().max_queued(0)),
+            "default_tenant.max_queued",
+            "0".into(),
+        ),
+        (policy(1).reserved_share(Class::Bulk, 1.5), "reserved_share.bulk", "1.5".into()),
+        (policy(1).idle_timeout(secs(0.0)), "idle_timeout", "0s".into()),
         (policy(1).name(""), "name", r#""""#.into()),
         (policy(1).partition("", pool()), "partition", r#"named """#.into()),
         (policy(1).profile("", ProfilePolicy::new()), "profile", r#"named """#.into()),

@@ -103,7 +103,8 @@ async fn ceilings_are_reported_and_every_metric_is_described_and_documented() {
     let (feed, receiver) = watch::channel(CapacityRevision::new().with_ceiling("pool", 3));
     let policy = Policy::builder()
         .partition("pool", PartitionPolicy::new(8))
-        .tenant("acme", TenantPolicy::new());
+        .tenant("acme", TenantPolicy::new())
+        .tier("free", TenantPolicy::new());
     let _admission = Admission::with_feed(policy.build().unwrap(), receiver).unwrap();
     let gauges = || {
         ["capacity", "ceiling", "adaptive_ceiling", "ceiling_lapsed"]

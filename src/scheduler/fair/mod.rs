@@ -56,9 +56,20 @@ impl Key for Turn {
     }
 }
 
+/// The sets of waiting leaves that can be picked from. A branch is in a set if any of its leaves is.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Set {
+    /// Those with a request to dispatch.
+    All,
+    /// Those among them whose tenant has nothing in flight. It is kept only under headroom.
+    EmptyHanded,
+}
+
+const SETS: [Set; 2] = [Set::All, Set::EmptyHanded];
+
 pub(super) struct Level<T> {
     clock: VirtualClock,
-    ready: Heap<Turn, Node<T>>,
+    sets: [Heap<Turn, Node<T>>; 2],
     branch: Option<Id<Node<T>>>,
     members: u32,
 }
@@ -66,8 +77,7 @@ pub(super) struct Level<T> {
 pub(super) struct Node<T> {
     share: Share,
     level: Id<Level<T>>,
-    /// Whether it is in its level's heap: it has a request that could be dispatched.
-    ready: bool,
+    in_set: [bool; 2],
     role: Role<T>,
 }
 
@@ -77,15 +87,19 @@ enum Role<T> {
 }
 
 impl<T> Node<T> {
+    fn is_ready(&self) -> bool {
+        self.in_set[Set::All as usize]
+    }
+
     fn is_active(&self) -> bool {
-        self.ready || self.share.running > 0
+        self.is_ready() || self.share.running > 0
     }
 }
 
 pub(super) struct Tree<T> {
     nodes: Arena<Node<T>>,
     levels: Arena<Level<T>>,
-    positions: Positions,
+    positions: [Positions; 2],
     last_order: u64,
 }
 
@@ -94,7 +108,7 @@ impl<T> Tree<T> {
         Self {
             nodes: Arena::default(),
             levels: Arena::default(),
-            positions: Positions::default(),
+            positions: Default::default(),
             last_order: 0,
         }
     }
@@ -111,7 +125,7 @@ impl<T> Tree<T> {
     pub(super) fn add_root(&mut self) -> Id<Level<T>> {
         self.levels.insert(Level {
             clock: VirtualClock::default(),
-            ready: Heap::default(),
+            sets: Default::default(),
             branch: None,
             members: 0,
         })
@@ -130,7 +144,7 @@ impl<T> Tree<T> {
 
     fn add(&mut self, level: Id<Level<T>>, weight: Weight, role: Role<T>) -> Id<Node<T>> {
         self.levels[level].members += 1;
-        self.nodes.insert(Node { share: Share::new(weight), level, ready: false, role })
+        self.nodes.insert(Node { share: Share::new(weight), level, in_set: [false; 2], role })
     }
 
     /// Removes an inactive leaf, and the branch above it if that was its last. Returns whether
@@ -159,71 +173,107 @@ impl<T> Tree<T> {
         self.nodes[id].share.running > 0
     }
 
-    /// The leaf has a request to dispatch, of `own_size` where that is known.
-    pub(super) fn set_ready(&mut self, leaf: Id<Node<T>>, own_size: Option<u64>, tariff: &Tariff) {
+    #[inline]
+    pub(super) fn is_in(&self, id: Id<Node<T>>, set: Set) -> bool {
+        self.nodes[id].in_set[set as usize]
+    }
+
+    /// The leaf begins to wait, with a request of `own_size` where that is known.
+    pub(super) fn join(&mut self, leaf: Id<Node<T>>, own_size: Option<u64>, tariff: &Tariff) {
+        self.enter(leaf, Set::All, tariff, |clock, share| {
+            if share.running == 0 {
+                clock.activate(share.weight());
+            }
+            clock.join(share, own_size, tariff);
+        });
+    }
+
+    pub(super) fn join_empty_handed(&mut self, leaf: Id<Node<T>>, tariff: &Tariff) {
+        self.enter(leaf, Set::EmptyHanded, tariff, |_, _| {});
+    }
+
+    fn enter(
+        &mut self,
+        leaf: Id<Node<T>>,
+        set: Set,
+        tariff: &Tariff,
+        prepare: impl Fn(&mut VirtualClock, &mut Share),
+    ) {
         let mut next = Some(leaf);
-        while let Some(id) = next.filter(|&id| !self.nodes[id].ready) {
+        while let Some(id) = next.filter(|&id| !self.is_in(id, set)) {
             let node = &mut self.nodes[id];
             let level = &mut self.levels[node.level];
-            if !node.is_active() {
-                level.clock.activate(node.share.weight());
-            }
-            node.ready = true;
+            node.in_set[set as usize] = true;
             node.share.sync(tariff);
-            level.clock.join(&mut node.share, own_size, tariff);
+            prepare(&mut level.clock, &mut node.share);
             self.last_order += 1;
             let turn = Turn { key: node.share.key(tariff), order: self.last_order };
-            level.ready.push(&mut self.positions, id, turn);
+            level.sets[set as usize].push(&mut self.positions[set as usize], id, turn);
             next = level.branch;
         }
     }
 
-    /// The leaf, which was ready, has no request to dispatch.
-    pub(super) fn clear_ready(&mut self, leaf: Id<Node<T>>) {
+    /// The leaf must be in the set.
+    pub(super) fn leave(&mut self, leaf: Id<Node<T>>, set: Set) {
         let mut next = Some(leaf);
         while let Some(id) = next {
             let node = &mut self.nodes[id];
             let level = &mut self.levels[node.level];
-            node.ready = false;
-            if !node.is_active() {
+            node.in_set[set as usize] = false;
+            if set == Set::All && !node.is_active() {
                 level.clock.deactivate(node.share.weight());
             }
-            level.ready.remove(&mut self.positions, id);
-            next = level.branch.filter(|_| level.ready.is_empty());
+            level.sets[set as usize].remove(&mut self.positions[set as usize], id);
+            next = level.branch.filter(|_| level.sets[set as usize].is_empty());
         }
     }
 
-    /// The ready leaf under `root` whose turn it is.
-    pub(super) fn pick(&mut self, root: Id<Level<T>>, tariff: &Tariff) -> Option<Id<Node<T>>> {
+    /// The leaf of the set under `root` whose turn it is.
+    pub(super) fn pick(
+        &mut self,
+        root: Id<Level<T>>,
+        set: Set,
+        tariff: &Tariff,
+    ) -> Option<Id<Node<T>>> {
         let mut level = root;
         loop {
-            let (turn, id) = self.levels[level].ready.peek()?;
+            let (turn, id) = self.levels[level].sets[set as usize].peek()?;
             let node = &mut self.nodes[id];
             node.share.sync(tariff);
             let key = node.share.key(tariff);
             match node.role {
-                _ if key > turn.key => self.rekey(id, key),
+                _ if key > turn.key => self.rekey(id, set, key),
                 Role::Leaf(_) => return Some(id),
                 Role::Branch(below) => level = below,
             }
         }
     }
 
-    fn rekey(&mut self, id: Id<Node<T>>, key: Virtual) {
+    fn rekey(&mut self, id: Id<Node<T>>, set: Set, key: Virtual) {
         self.last_order += 1;
         let turn = Turn { key, order: self.last_order };
-        self.levels[self.nodes[id].level].ready.update(&mut self.positions, id, turn);
+        self.levels[self.nodes[id].level].sets[set as usize].update(
+            &mut self.positions[set as usize],
+            id,
+            turn,
+        );
     }
 
-    /// Keeps the stored key a lower bound. An unchanged key goes behind its equals, so that
+    /// Keeps the stored keys lower bounds. An unchanged key goes behind its equals, so that
     /// requests that cost nothing still take turns.
     #[inline]
     fn rekey_if_lower(&mut self, id: Id<Node<T>>, tariff: &Tariff) {
-        let node = &self.nodes[id];
-        if node.ready {
-            let key = node.share.key(tariff);
-            if key <= self.levels[node.level].ready.key(&self.positions, id).key {
-                self.rekey(id, key);
+        if self.nodes[id].is_ready() {
+            let (key, level) = (self.nodes[id].share.key(tariff), self.nodes[id].level);
+            for set in SETS {
+                if self.is_in(id, set)
+                    && key
+                        <= self.levels[level].sets[set as usize]
+                            .key(&self.positions[set as usize], id)
+                            .key
+                {
+                    self.rekey(id, set, key);
+                }
             }
         }
     }
@@ -242,11 +292,12 @@ impl<T> Tree<T> {
             }
             node.share.sync(tariff);
             if tariff.contended {
-                if !node.ready {
+                if !node.is_ready() {
                     level.clock.join(&mut node.share, None, tariff);
                 }
                 // Service out of turn says nothing about where the others stand.
-                if level.ready.peek().is_none_or(|(_, first)| first == id) {
+                let is_first = |set: &Heap<_, _>| set.peek().is_some_and(|(_, first)| first == id);
+                if level.sets[Set::All as usize].is_empty() || level.sets.iter().any(is_first) {
                     level.clock.serve(&mut node.share, tariff);
                     out_of_range |= level.clock.excess() > 0;
                 }
@@ -338,10 +389,12 @@ impl<T> Tree<T> {
         }
         for level in self.levels.values_mut().filter(|level| level.clock.excess() > 0) {
             let excess = level.clock.excess();
-            level.ready.map_keys(&mut self.positions, |turn| Turn {
-                key: turn.key.saturating_sub(excess),
-                ..turn
-            });
+            for (set, positions) in level.sets.iter_mut().zip(&mut self.positions) {
+                set.map_keys(positions, |turn| Turn {
+                    key: turn.key.saturating_sub(excess),
+                    ..turn
+                });
+            }
             level.clock.shift(excess);
         }
     }

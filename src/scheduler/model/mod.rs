@@ -12,7 +12,8 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use self::operations::{Operation, Setup, operation, setup};
 use self::reference::{Reference, Stage};
-use super::{Cursor, Event, Events, Outcome, Scheduler, Time};
+use super::{Cursor, Event, Events, Outcome, Scheduler, Throttle, Time};
+use crate::name::Name;
 use crate::policy::Charge;
 
 fn take(events: &mut Events) -> Vec<Event> {
@@ -63,8 +64,11 @@ impl Run {
             Operation::Collect(nth) => self.pick(nth, |stage| stage == Stage::Granted),
             Operation::Meter(nth, _)
             | Operation::Conclude(nth, _)
-            | Operation::Hold(nth)
-            | Operation::Release(nth) => self.pick(nth, |stage| stage == Stage::Running),
+            | Operation::Progress(nth)
+            | Operation::Release(nth) => {
+                self.pick(nth, |stage| matches!(stage, Stage::Running | Stage::Revoked(_)))
+            }
+            Operation::Hold(nth) => self.pick(nth, |stage| stage == Stage::Running),
             _ => None,
         };
         let Self { scheduler, reference, .. } = self;
@@ -74,7 +78,8 @@ impl Run {
                 return reference.arrive(ticket, result, &take(events));
             }
             (Operation::TryRun(ticket), _) => {
-                reference.try_run(ticket, scheduler.try_run(ticket, events))
+                let result = scheduler.try_run(ticket, events);
+                return reference.try_run(ticket, result, &take(events));
             }
             (Operation::Adopt(ticket), _) => {
                 reference.adopt(ticket, scheduler.adopt(ticket, events))
@@ -97,6 +102,7 @@ impl Run {
             (Operation::Hold(_), Some((position, id))) => {
                 assert!(scheduler.hold(id));
                 reference.requests[position].holders += 1;
+                reference.requests[position].preemptible = None;
             }
             (Operation::Release(_), Some((position, id))) => {
                 scheduler.release(id, events);
@@ -111,11 +117,22 @@ impl Run {
             }
             (Operation::Reconfigure(setup), _) => {
                 let (rules, limits) = setup.build(self.charge);
-                (reference.rules, reference.limits) = (rules.clone(), limits.clone());
+                reference.reconfigure(rules.clone(), limits.clone());
                 scheduler.reconfigure(rules, limits);
                 let mut cursor = Cursor::default();
                 while scheduler.reweigh_step(&mut cursor) {}
                 scheduler.set_adaptive_ceiling(reference.adaptive_ceiling, events);
+            }
+            (Operation::Progress(_), Some((position, id))) => {
+                scheduler.progress(id);
+                reference.progress(position);
+            }
+            (&Operation::Override { tenant, max_in_flight, lifetime, evict }, _) => {
+                let expiry = self.now.plus(lifetime.max(Duration::from_millis(1)));
+                let throttle =
+                    max_in_flight.map(|max_in_flight| Throttle { max_in_flight, expiry });
+                reference.set_override(&Name::new(tenant), throttle, evict);
+                scheduler.set_override(&Name::new(tenant), throttle, evict, events);
             }
             (Operation::Close, _) => {
                 reference.closed = true;
@@ -149,7 +166,14 @@ impl Run {
         ];
         assert_eq!(sizes, [0; 5]);
         assert_eq!((scheduler.waiting_tenants, scheduler.promotions.in_flight), (0, 0));
-        assert_eq!(scheduler.tree.active_weight(), 0);
+        assert_eq!(
+            (
+                scheduler.tree.active_weight(),
+                scheduler.ready_flows,
+                scheduler.revoked_tenants.len()
+            ),
+            (0, 0, 0)
+        );
     }
 }
 
@@ -158,7 +182,7 @@ fn every_decision_agrees_with_the_naive_reference() {
     let setting =
         |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
     let config = Config {
-        cases: setting("MODEL_CASES", 500) as u32,
+        cases: setting("MODEL_CASES", 1000) as u32,
         rng_seed: RngSeed::Fixed(setting("MODEL_SEED", 1)),
         failure_persistence: None,
         ..Config::default()

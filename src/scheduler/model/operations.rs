@@ -27,6 +27,8 @@ pub(super) enum Operation {
     Wait(u64),
     Revise(Option<usize>),
     Reconfigure(Box<Setup>),
+    Progress(usize),
+    Override { tenant: &'static str, max_in_flight: Option<u32>, lifetime: Duration, evict: bool },
     Close,
 }
 
@@ -60,17 +62,55 @@ fn ticket() -> impl Strategy<Value = Ticket> {
         weighted(0.4, select(&["p", "q"])),
         weighted(0.3, select(&["g", "h"])),
     );
-    (names, select(&Class::ALL), cost(), weighted(0.2, weight()), weighted(0.2, duration()))
-        .prop_map(|((tenant, profile, group), class, cost, weight, timeout)| {
+    (
+        names,
+        select(&Class::ALL),
+        cost(),
+        weighted(0.2, weight()),
+        weighted(0.2, duration()),
+        weighted(0.3, select(&["free", "pro"])),
+    )
+        .prop_map(|((tenant, profile, group), class, cost, weight, timeout, tier)| {
             let mut ticket = Ticket::new(tenant).class(class).cost(cost);
             ticket = profile.into_iter().fold(ticket, Ticket::profile);
             ticket = group.into_iter().fold(ticket, Ticket::group);
+            ticket = tier.into_iter().fold(ticket, Ticket::tier);
             ticket = weight.into_iter().fold(ticket, Ticket::weight);
             timeout.into_iter().fold(ticket, Ticket::timeout)
         })
 }
 
+/// Each option is on in about one policy in eight, so that a third have none.
 pub(super) fn setup() -> impl Strategy<Value = Setup> {
+    const OPTIONS: [fn(PolicyBuilder, usize) -> PolicyBuilder; 9] = [
+        |policy, n| {
+            policy
+                .tier("free", TenantPolicy::new().max_in_flight(n).max_class(Class::Default))
+                .tier("pro", TenantPolicy::new().max_queued(n))
+        },
+        |policy, n| {
+            policy
+                .tier("pro", TenantPolicy::new().max_in_flight(4))
+                .default_tenant(TenantPolicy::new().max_in_flight(n))
+        },
+        |policy, _| policy.tenant("c", TenantPolicy::new().blocked(true)),
+        |policy, n| policy.reserved_slots(Class::Interactive, n).reserved_share(Class::Bulk, 0.25),
+        |policy, n| policy.headroom(n),
+        |policy, n| policy.preemption(Class::ALL[n]),
+        |policy, _| policy.preemption(Class::Interactive),
+        |policy, n| policy.idle_timeout(Duration::from_millis(20 * n as u64)),
+        |policy, n| policy.observe(n == 1),
+    ];
+    (plain_policy(), proptest::collection::vec(weighted(0.12, 1..=3usize), OPTIONS.len())).prop_map(
+        |(policy, sizes)| {
+            let chosen =
+                OPTIONS.into_iter().zip(sizes).filter_map(|(option, size)| Some((option, size?)));
+            Setup(chosen.fold(policy, |policy, (option, size)| option(policy, size)))
+        },
+    )
+}
+
+fn plain_policy() -> impl Strategy<Value = PolicyBuilder> {
     let sizes = (
         select(&[0, 1, 1, 2, 4, 8]),
         select(&[0, 3, 10, 20, 100]),
@@ -108,11 +148,9 @@ pub(super) fn setup() -> impl Strategy<Value = Setup> {
             policy = policy.group("g", weight).tenant("b", TenantPolicy::new().group("g"));
         }
         policy = other.into_iter().fold(policy, PolicyBuilder::other_weight);
-        Setup(
-            profiles.chars().fold(policy, |policy, name| {
-                policy.profile(name.to_string(), ProfilePolicy::new())
-            }),
-        )
+        profiles
+            .chars()
+            .fold(policy, |policy, name| policy.profile(name.to_string(), ProfilePolicy::new()))
     })
 }
 
@@ -120,19 +158,22 @@ pub(super) fn operation() -> impl Strategy<Value = Operation> {
     let nth = || 0..64usize;
     let outcome = prop_oneof![cost().prop_map(Outcome::Settled), Just(Outcome::Refunded)];
     prop_oneof![
-        360 => ticket().prop_map(Operation::Arrive),
-        10 => ticket().prop_map(Operation::TryRun),
-        5 => ticket().prop_map(Operation::Adopt),
-        50 => nth().prop_map(Operation::Poll),
-        160 => nth().prop_map(Operation::Collect),
-        50 => nth().prop_map(Operation::Cancel),
-        30 => (nth(), cost()).prop_map(|(nth, cost)| Operation::Meter(nth, cost)),
-        40 => (nth(), outcome).prop_map(|(nth, outcome)| Operation::Conclude(nth, outcome)),
-        10 => nth().prop_map(Operation::Hold),
-        190 => nth().prop_map(Operation::Release),
-        60 => select(&[1, 3, 10, 47, 400, 90_000]).prop_map(Operation::Wait),
-        20 => weighted(0.6, 0..6usize).prop_map(Operation::Revise),
-        14 => setup().prop_map(|setup| Operation::Reconfigure(Box::new(setup))),
-        1 => Just(Operation::Close),
-    ]
+            360 => ticket().prop_map(Operation::Arrive),
+            10 => ticket().prop_map(Operation::TryRun),
+            5 => ticket().prop_map(Operation::Adopt),
+            50 => nth().prop_map(Operation::Poll),
+            160 => nth().prop_map(Operation::Collect),
+            50 => nth().prop_map(Operation::Cancel),
+            30 => (nth(), cost()).prop_map(|(nth, cost)| Operation::Meter(nth, cost)),
+            40 => (nth(), outcome).prop_map(|(nth, outcome)| Operation::Conclude(nth, outcome)),
+            10 => nth().prop_map(Operation::Hold),
+            190 => nth().prop_map(Operation::Release),
+            60 => select(&[1, 3, 10, 47, 400, 90_000]).prop_map(Operation::Wait),
+            20 => weighted(0.6, 0..6usize).prop_map(Operation::Revise),
+            14 => setup().prop_map(|setup| Operation::Reconfigure(Box::new(setup))),
+            30 => nth().prop_map(Operation::Progress),
+    4 => (select(&["a", "b"]), weighted(0.7, 0..3u32), duration(), proptest::bool::ANY)
+        .prop_map(|(tenant, max_in_flight, lifetime, evict)| Operation::Override { tenant, max_in_flight, lifetime, evict }),
+    1 => Just(Operation::Close),
+        ]
 }

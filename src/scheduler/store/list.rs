@@ -5,7 +5,7 @@ use super::{Arena, Id};
 /// An item's neighbours in one list.
 pub(crate) struct Links<T> {
     previous: Option<Id<T>>,
-    next: Option<Id<T>>,
+    pub(crate) next: Option<Id<T>>,
 }
 
 impl<T> Links<T> {

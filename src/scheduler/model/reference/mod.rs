@@ -3,6 +3,7 @@
 //! It predicts each decision but one, the fair queue's choice of tenant, which it only requires to
 //! be some tenant's oldest request. The fairness oracle checks those choices.
 
+mod options;
 mod places;
 mod turns;
 
@@ -14,7 +15,7 @@ use crate::name::Name;
 use crate::policy::{Limits, Rules};
 use crate::rejection::{Reason, Verdict};
 use crate::scheduler::{
-    Claim, Event, Kind, Occupancy, Outcome, RequestId, RequestRef, Scheduler, Time,
+    Claim, Event, Kind, Occupancy, Outcome, RequestId, RequestRef, Scheduler, Throttle, Time,
 };
 use crate::ticket::{Class, MAX_COST, PerClass, Ticket};
 
@@ -26,6 +27,7 @@ pub(super) enum Stage {
     Granted,
     Running,
     Rejected(Reason),
+    Revoked(Reason),
     /// It has had its one outcome. No event may mention it again.
     Gone,
 }
@@ -41,6 +43,9 @@ pub(super) struct Request {
     metered: u64,
     concluded: bool,
     promoted: bool,
+    /// Its place in the order of dispatch, while it can be preempted.
+    pub(super) preemptible: Option<usize>,
+    idle_at: Option<Time>,
     timeout: Duration,
     /// `None` until the clock is next read.
     deadline: Option<Time>,
@@ -63,6 +68,14 @@ pub(super) struct Reference {
     clock_was_read: bool,
     last_arrival: Time,
     ticket_weights: HashMap<Name, f64>,
+    tiers: HashMap<Name, Option<Name>>,
+    overrides: HashMap<Name, Throttle>,
+    /// The tenant whose waiters the present operation evicts.
+    evicted: Option<Name>,
+    /// The class that a slot has just been taken for.
+    preempting: Option<Class>,
+    /// Once a cap may have held a request back, `arrivals` no longer says which lane is the oldest.
+    has_had_caps: bool,
     arrivals: HashMap<Lane, Vec<Time>>,
     /// For each dispatch from the queue, the class if it was a promotion.
     dispatches: Vec<Option<Class>>,
@@ -75,6 +88,11 @@ pub(super) struct Reference {
 impl Reference {
     pub(super) fn new(rules: Arc<Rules>, limits: Limits) -> Self {
         Self {
+            has_had_caps: rules.restricts_tenants,
+            tiers: HashMap::new(),
+            overrides: HashMap::new(),
+            evicted: None,
+            preempting: None,
             rules,
             limits,
             adaptive_ceiling: None,
@@ -89,6 +107,14 @@ impl Reference {
             conclusion: None,
             gauges: PerClass::default(),
         }
+    }
+
+    pub(super) fn reconfigure(&mut self, rules: Arc<Rules>, limits: Limits) {
+        self.has_had_caps |= rules.restricts_tenants;
+        self.tiers
+            .values_mut()
+            .for_each(|tier| _ = tier.take_if(|name| rules.tiers.get(name).is_none()));
+        (self.rules, self.limits) = (rules, limits);
     }
 
     fn ceiling(&self) -> usize {
@@ -106,7 +132,7 @@ impl Reference {
     }
 
     pub(super) fn begin(&mut self, reading: Option<Time>) {
-        self.clock_was_read = reading.is_some();
+        (self.clock_was_read, self.evicted) = (reading.is_some(), None);
         let Some(now) = reading else {
             return assert_eq!(self.waiting().count(), 0, "time stood still for a waiter");
         };
@@ -126,7 +152,12 @@ impl Reference {
             None => ticket.group.clone(),
         };
         let group = listed.and_then(|terms| terms.group.clone()).or(declared).or(undeclared);
-        (Lane { class: ticket.class, profile }, group)
+        let class = self
+            .ticket_terms(ticket)
+            .find_map(|terms| terms.max_class)
+            .unwrap_or(Class::System)
+            .min(ticket.class);
+        (Lane { class, profile }, group)
     }
 
     fn add(&mut self, ticket: &Ticket, id: RequestId, stage: Stage) {
@@ -142,7 +173,10 @@ impl Reference {
         }
         self.ticket_weights
             .insert(ticket.tenant.clone(), ticket.weight.map_or(1.0, |weight| weight.get()));
+        self.tiers.insert(ticket.tenant.clone(), self.tier_of(ticket));
         self.requests.push(Request {
+            preemptible: self.expose().filter(|_| stage != Stage::Waiting),
+            idle_at: None,
             id,
             stage,
             holders: 1,
@@ -164,12 +198,11 @@ impl Reference {
         result: Result<RequestId, Verdict>,
         mut events: &[Event],
     ) {
-        let can_run = self.can_run(ticket);
-        let expected = match (self.closed, can_run) {
-            (true, _) => Err(Reason::Closed),
-            (false, true) => Ok(Vec::new()),
-            (false, false) => self.victims(ticket),
-        };
+        let screened = self.screen(ticket);
+        events = self.follow_new_tier(events);
+        let can_run = screened.is_ok() && self.can_run(ticket);
+        let expected =
+            screened.and_then(|()| if can_run { Ok(Vec::new()) } else { self.victims(ticket) });
         match (result, expected) {
             (Err(verdict), Err(reason)) => assert_eq!(verdict.reason, reason),
             (Ok(id), Ok(victims)) => {
@@ -191,20 +224,42 @@ impl Reference {
         self.follow(events);
     }
 
-    pub(super) fn try_run(&mut self, ticket: &Ticket, result: Result<RequestRef, Verdict>) {
-        let expected = if self.closed {
-            Some(Reason::Closed)
-        } else {
-            (!self.can_run(ticket)).then_some(Reason::QueueFull)
+    /// A ticket's new tier can let its tenant's backlog run, or preempt, before the ticket itself is seen to.
+    fn follow_new_tier<'a>(&mut self, events: &'a [Event]) -> &'a [Event] {
+        let is_for_the_ticket = |event: &Event| {
+            !matches!(
+                event.kind,
+                Kind::Dispatched { from: Claim::Place, .. }
+                    | Kind::Rejected { reason: Reason::Preempted, .. }
+                    | Kind::Revoked { .. }
+                    | Kind::Refunded
+            )
         };
+        let (before, rest) = events.split_at(events.iter().position(is_for_the_ticket).unwrap());
+        self.follow(before);
+        rest
+    }
+
+    pub(super) fn try_run(
+        &mut self,
+        ticket: &Ticket,
+        result: Result<RequestRef, Verdict>,
+        events: &[Event],
+    ) {
+        let screened = self.screen(ticket);
+        let events = self.follow_new_tier(events);
+        let expected =
+            screened.err().or_else(|| (!self.can_run(ticket)).then_some(Reason::QueueFull));
         assert_eq!(result.err().map(|verdict| verdict.reason), expected);
         if let Ok(request) = result {
-            self.adopt(ticket, request);
+            self.add(ticket, request.id, Stage::Running);
         }
+        self.follow(events);
     }
 
     pub(super) fn adopt(&mut self, ticket: &Ticket, request: RequestRef) {
         self.add(ticket, request.id, Stage::Running);
+        self.requests.last_mut().unwrap().preemptible = None;
     }
 
     pub(super) fn poll(&mut self, position: usize, outcome: Option<Result<RequestRef, Verdict>>) {
@@ -234,6 +289,9 @@ impl Reference {
     pub(super) fn meter(&mut self, position: usize, cost: u64) {
         let request = &mut self.requests[position];
         request.metered = request.metered.saturating_add(cost);
+        if request.idle_at.is_some() {
+            self.progress(position);
+        }
     }
 
     pub(super) fn conclude(&mut self, position: usize, outcome: Outcome) {
@@ -264,8 +322,20 @@ impl Reference {
 
     /// Checks that each decision was allowed when it was made.
     pub(super) fn follow(&mut self, events: &[Event]) {
-        for event in events {
+        for (index, event) in events.iter().enumerate() {
             self.count(event);
+            // A revoked request's cost is made final just before it is told.
+            if let (None, Kind::Settled { .. } | Kind::Refunded) = (self.conclusion, event.kind) {
+                let Event { kind: Kind::Revoked { reason }, wake: Some(id), .. } =
+                    events[index + 1]
+                else {
+                    panic!("an unasked outcome")
+                };
+                self.conclude(
+                    self.position(id),
+                    if reason == Reason::Idle { Outcome::Unsettled } else { Outcome::Refunded },
+                );
+            }
             match (event.kind, event.wake.map(|id| self.position(id))) {
                 (Kind::Dispatched { promoted, .. }, Some(position)) => {
                     self.dispatch(position, promoted)
@@ -281,9 +351,27 @@ impl Reference {
                             assert!(request.deadline.unwrap() <= self.now, "expired early")
                         }
                         Reason::Closed => assert!(self.closed && from == Claim::Place),
-                        _ => panic!("rejected for no cause: {reason:?}"),
+                        Reason::Preempted => self.check_preemption(position),
+                        _ => assert_eq!(
+                            self.evicted.as_ref(),
+                            Some(&request.tenant),
+                            "rejected for no cause: {reason:?}"
+                        ),
                     }
                     self.leave(position, Stage::Rejected(reason));
+                }
+                (Kind::Revoked { reason }, Some(position)) => {
+                    assert!(
+                        self.requests[position].stage == Stage::Running
+                            && self.requests[position].concluded
+                    );
+                    match reason {
+                        Reason::Idle => {
+                            assert!(self.requests[position].idle_at.unwrap() <= self.now)
+                        }
+                        _ => self.check_preemption(position),
+                    }
+                    self.requests[position].stage = Stage::Revoked(reason);
                 }
                 (Kind::Settled { cost }, _) => assert_eq!(self.conclusion.take(), Some(Some(cost))),
                 (Kind::Refunded, _) => assert_eq!(self.conclusion.take(), Some(None)),
@@ -299,7 +387,7 @@ impl Reference {
             Kind::Queued => (Claim::Nothing, Claim::Place),
             Kind::Dispatched { from, .. } => (from, Claim::Slot),
             Kind::Rejected { from, .. } | Kind::Cancelled { from } => (from, Claim::Nothing),
-            Kind::Released => (Claim::Slot, Claim::Nothing),
+            Kind::Released | Kind::Revoked { .. } => (Claim::Slot, Claim::Nothing),
             _ => return,
         };
         gauges.queued = gauges.queued + usize::from(took == Claim::Place)
@@ -309,6 +397,10 @@ impl Reference {
     }
 
     pub(super) fn check_nothing_is_overdue(&self) {
+        assert!(
+            self.in_flight().all(|request| request.idle_at.is_none_or(|at| at > self.now)),
+            "not revoked on time"
+        );
         for request in self
             .requests
             .iter()
@@ -326,6 +418,18 @@ impl Reference {
         self.check_nothing_is_overdue();
         assert_eq!(scheduler.ceiling(), self.ceiling());
         assert_eq!(self.eligible().count(), 0, "a slot is idle while a request waits");
+        assert_eq!((self.due_preemption(), self.preempting), (None, None));
+        assert!(self.waiting().all(|request| Some(&request.tenant) != self.evicted.as_ref()));
+        for request in self.requests.iter().filter(|request| request.stage != Stage::Gone) {
+            let revocation = scheduler
+                .revocation(request.id)
+                .map(|(verdict, tenant)| (Stage::Revoked(verdict.reason), tenant));
+            assert_eq!(
+                revocation,
+                matches!(request.stage, Stage::Revoked(_))
+                    .then(|| (request.stage, request.tenant.clone()))
+            );
+        }
         assert!(!self.closed || self.waiting().count() == 0);
         assert!(self.waiting().all(|request| Some(scheduler.next_deadline()) <= request.deadline));
 

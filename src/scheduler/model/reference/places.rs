@@ -35,21 +35,23 @@ impl Reference {
         let (lane, group) = self.describe(ticket);
         let own: Vec<_> =
             self.waiting().filter(|request| request.tenant == ticket.tenant).collect();
-        let (reason, victims) = if own.len() >= self.limits.max_queued_requests_per_tenant {
-            let lowest = own.iter().rev().min_by_key(|request| request.lane.class);
-            (
-                Reason::TenantQueueFull,
-                Vec::from_iter(
-                    lowest
-                        .filter(|request| request.lane.class < lane.class)
-                        .map(|request| request.id),
-                ),
-            )
-        } else if self.waiting().count() >= self.limits.queue_budget {
-            (Reason::QueueFull, self.victims_in_full_queue(ticket, lane.class, group.as_ref()))
-        } else {
-            return Ok(Vec::new());
-        };
+        let cap = self.ticket_terms(ticket).find_map(|terms| terms.max_queued);
+        let (reason, victims) =
+            if own.len() >= cap.unwrap_or(self.limits.max_queued_requests_per_tenant) {
+                let lowest = own.iter().rev().min_by_key(|request| request.lane.class);
+                (
+                    Reason::TenantQueueFull,
+                    Vec::from_iter(
+                        lowest
+                            .filter(|request| request.lane.class < lane.class)
+                            .map(|request| request.id),
+                    ),
+                )
+            } else if self.waiting().count() >= self.limits.queue_budget {
+                (Reason::QueueFull, self.victims_in_full_queue(ticket, lane.class, group.as_ref()))
+            } else {
+                return Ok(Vec::new());
+            };
         let possible =
             self.limits.displacement && self.limits.queue_budget > 0 && !victims.is_empty();
         if possible { Ok(victims) } else { Err(reason) }
@@ -87,6 +89,7 @@ impl Reference {
         let declared = match (party.tenant, party.group) {
             (Some(tenant), _) => match self.rules.tenants.get(tenant) {
                 Some(terms) => terms.weight,
+                None if self.tiers[tenant].is_some() => None,
                 None => return from_ticket(tenant),
             },
             (None, Some(group)) if *group == Name::OTHER => self.rules.other_weight,
