@@ -44,6 +44,8 @@ mod policy;
 mod rejection;
 mod revision;
 mod scheduler;
+#[cfg(feature = "status")]
+mod status;
 mod telemetry;
 mod ticket;
 mod weight;
@@ -64,6 +66,8 @@ pub use crate::policy::{
 };
 pub use crate::rejection::{Reason, Rejection};
 pub use crate::revision::{CapacityRevision, FeedState};
+#[cfg(feature = "status")]
+pub use crate::status::StatusService;
 pub use crate::ticket::{Class, Ticket};
 
 #[cfg(all(doctest, feature = "http"))]

@@ -20,6 +20,12 @@ impl Weight {
         (value.is_finite() && value > 0.0).then(|| Self(value.clamp(Self::MIN, Self::MAX) as f32))
     }
 
+    /// The shortest decimal that reads back as this weight.
+    #[cfg(feature = "config")]
+    pub(crate) fn as_written(self) -> f64 {
+        self.0.to_string().parse().unwrap_or(self.get())
+    }
+
     #[inline]
     pub(crate) fn get(self) -> f64 {
         f64::from(self.0)

@@ -220,6 +220,18 @@ impl Admission {
         Ok(())
     }
 
+    /// [Loads](Policy::load) a policy file and [puts it in force](Self::reconfigure).
+    /// It blocks while it reads. Needs the `config` feature.
+    ///
+    /// # Errors
+    ///
+    /// If the file is unreadable or invalid. The running policy then stays, and a warning is logged.
+    #[cfg(feature = "config")]
+    pub fn reload(&self, path: impl AsRef<std::path::Path>) -> Result<(), PolicyError> {
+        let result = Policy::load(&path).and_then(|policy| self.reconfigure(policy));
+        result.inspect_err(|error| log::reload_refused(path.as_ref(), error))
+    }
+
     /// Throttles or blocks one tenant in every partition, replacing any override that it has.
     /// Overrides outlast [`reconfigure`](Self::reconfigure), and show in the [`snapshot`](Self::snapshot).
     pub fn set_override(&self, tenant: impl AsRef<str>, order: Override) {

@@ -179,8 +179,8 @@ impl TenantSnapshot {
         self.queued
     }
 
-    /// Its part of the partition's recent usage, from 0 to 1. Slot time is measured only while
-    /// requests wait, so without a queue this is the tenant's part of the tickets' cost.
+    /// Its part of the partition's recent usage, from 0 to 1. While nobody waits the clock is
+    /// seldom read, so slot time is then a sampled estimate.
     pub fn recent_share(&self) -> f64 {
         self.recent_share
     }

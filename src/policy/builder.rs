@@ -14,18 +14,18 @@ use crate::name::Name;
 #[derive(Clone, Debug, Default)]
 #[must_use = "call `build` to get the policy"]
 pub struct PolicyBuilder {
-    name: Option<Name>,
-    charge: Charge,
-    settings: Settings,
-    partitions: Declared<PartitionPolicy>,
-    default_partition: Option<Name>,
-    refuse_unknown_partitions: bool,
-    tenants: Declared<TenantPolicy>,
-    tiers: Declared<TenantPolicy>,
-    default_tenant: TenantPolicy,
-    groups: Declared<f64>,
-    profiles: Declared<ProfilePolicy>,
-    other_weight: Option<f64>,
+    pub(super) name: Option<Name>,
+    pub(super) charge: Charge,
+    pub(super) settings: Settings,
+    pub(super) partitions: Declared<PartitionPolicy>,
+    pub(super) default_partition: Option<Name>,
+    pub(super) refuse_unknown_partitions: bool,
+    pub(super) tenants: Declared<TenantPolicy>,
+    pub(super) tiers: Declared<TenantPolicy>,
+    pub(super) default_tenant: TenantPolicy,
+    pub(super) groups: Declared<f64>,
+    pub(super) profiles: Declared<ProfilePolicy>,
+    pub(super) other_weight: Option<f64>,
 }
 
 impl PolicyBuilder {
@@ -156,10 +156,10 @@ impl PolicyBuilder {
         self.settings.validate("")?;
         let mut limits = self.partitions.validate("partition", |path, partition| {
             partition.settings.validate(&format!("{path}."))?;
-            partition.settings.inherit(&self.settings)
+            partition.settings.inherit(&self.settings, &format!("{path}."))
         })?;
         if limits.is_empty() {
-            limits.insert(Name::new("default"), self.settings.inherit(&self.settings)?);
+            limits.insert(Name::new("default"), self.settings.inherit(&self.settings, "")?);
         }
         Ok(limits)
     }

@@ -16,9 +16,9 @@ use std::fmt;
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PolicyError {
-    field: String,
-    value: String,
-    allowed: String,
+    pub(super) field: String,
+    pub(super) message: String,
+    pub(super) line: Option<usize>,
 }
 
 impl PolicyError {
@@ -27,18 +27,31 @@ impl PolicyError {
         value: impl fmt::Display,
         allowed: impl fmt::Display,
     ) -> Self {
-        Self { field: field.to_string(), value: value.to_string(), allowed: allowed.to_string() }
+        Self {
+            field: field.to_string(),
+            message: format!("`{field}` is {value}, but must be {allowed}"),
+            line: None,
+        }
     }
 
-    /// The path of the field at fault, such as `tenant."acme".weight`.
+    /// The path of the field at fault, such as `tenant."acme".weight`. It is empty if the fault
+    /// is with a file as a whole.
     pub fn field(&self) -> &str {
         &self.field
+    }
+
+    /// The line of the policy file that is at fault, counting from 1.
+    pub fn line(&self) -> Option<usize> {
+        self.line
     }
 }
 
 impl fmt::Display for PolicyError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "`{}` is {}, but must be {}", self.field, self.value, self.allowed)
+        match self.line {
+            Some(line) => write!(f, "line {line}: {}", self.message),
+            None => f.write_str(&self.message),
+        }
     }
 }
 

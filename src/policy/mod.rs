@@ -3,6 +3,8 @@
 mod builder;
 mod declared;
 mod error;
+#[cfg(feature = "config")]
+mod file;
 mod overrides;
 mod partition;
 mod profile;

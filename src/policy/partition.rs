@@ -141,9 +141,14 @@ impl Settings {
         Ok(())
     }
 
-    pub(super) fn inherit(&self, base: &Self) -> Result<Limits, PolicyError> {
-        let no_capacity =
-            || PolicyError::new("capacity", "not set", "set when no partition is declared");
+    pub(super) fn inherit(&self, base: &Self, prefix: &str) -> Result<Limits, PolicyError> {
+        let no_capacity = || {
+            PolicyError::new(
+                format!("{prefix}capacity"),
+                "not set",
+                "set, for the policy or for each of its partitions",
+            )
+        };
         let timeout =
             |from: &Self, class: Class| from.class_queue_timeout[class].or(from.queue_timeout);
         let threshold = |from: &Self, class: Class| {
@@ -151,7 +156,7 @@ impl Settings {
         };
         let observe = self.observe.or(base.observe).unwrap_or(false);
         Ok(Limits {
-            capacity: self.capacity.ok_or_else(no_capacity)?,
+            capacity: self.capacity.or(base.capacity).ok_or_else(no_capacity)?,
             queue_budget: self.queue_budget.or(base.queue_budget).unwrap_or(1024),
             max_queued_requests_per_tenant: self
                 .max_queued_requests_per_tenant

@@ -21,8 +21,8 @@ use crate::weight::Weight;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ProfilePolicy {
-    tenants: Declared<f64>,
-    groups: Declared<f64>,
+    pub(super) tenants: Declared<f64>,
+    pub(super) groups: Declared<f64>,
 }
 
 /// A validated [`ProfilePolicy`].

@@ -95,6 +95,7 @@ impl Scheduler {
                     (self.rules.charge == Charge::Cost).then_some(self.requests[head].cost);
                 self.tree.join(id, own_size, &self.tariff(lane));
                 self.ready_flows += 1;
+                self.clock.note_contention();
             }
             (None, true) => {
                 self.tree.leave(id, Set::All);

@@ -7,7 +7,7 @@ use crate::name::Name;
 /// Recent figures halve this often.
 const HALF_LIFE_SECONDS: u64 = 10;
 /// Accrual that was not looked at for longer than this is not recent.
-const WINDOW_MICROS: u64 = HALF_LIFE_SECONDS * 1_500_000;
+const WINDOW_SECONDS: f32 = HALF_LIFE_SECONDS as f32 * 1.5;
 
 /// A count of half-lives.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -33,7 +33,7 @@ impl Period {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Recent {
     pub(super) period: Period,
-    /// In the unit of the policy's charge.
+    /// In cost, or under slot time in microseconds times cost.
     pub(super) usage: f32,
     pub(super) admitted: f32,
     pub(super) waited_seconds: f32,
@@ -41,12 +41,12 @@ pub(super) struct Recent {
     pub(super) hold_micros: f32,
     /// Under slot time, the summed cost of running requests, accrued up to `accrued_at`.
     pub(super) load: u64,
-    accrued_at: u64,
+    accrued_at: Time,
 }
 
 impl Recent {
     #[inline]
-    pub(super) fn update(&mut self, period: Period, contended_time: u64) {
+    pub(super) fn update(&mut self, period: Period, now: Time) {
         if self.period != period {
             let fade = period.fade(self.period);
             self.usage *= fade;
@@ -54,10 +54,11 @@ impl Recent {
             self.waited_seconds *= fade;
             self.period = period;
         }
-        if self.accrued_at != contended_time {
-            self.usage +=
-                self.load as f32 * (contended_time - self.accrued_at).min(WINDOW_MICROS) as f32;
-            self.accrued_at = contended_time;
+        if self.accrued_at != now {
+            self.usage += self.load as i64 as f32
+                * now.seconds_since(self.accrued_at).min(WINDOW_SECONDS)
+                * 1e6;
+            self.accrued_at = now;
         }
     }
 

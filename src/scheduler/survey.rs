@@ -82,7 +82,7 @@ impl Scheduler {
         for id in indices.filter_map(|index| self.tenants.items.id_at(index)) {
             let tenant = &self.tenants.items[id];
             let mut recent = tenant.recent;
-            recent.update(self.clock.period, self.clock.contended_time());
+            recent.update(self.clock.period, self.clock.now);
             let group = tenant
                 .first_flow
                 .and_then(|flow| self.tree[flow].group)

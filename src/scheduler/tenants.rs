@@ -106,7 +106,7 @@ impl Scheduler {
     #[inline]
     pub(super) fn touch(&mut self, id: TenantId) -> &mut Tenant {
         let tenant = &mut self.tenants.items[id];
-        tenant.recent.update(self.clock.period, self.clock.contended_time());
+        tenant.recent.update(self.clock.period, self.clock.now);
         tenant
     }
 

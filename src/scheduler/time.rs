@@ -72,7 +72,6 @@ impl Clock {
         if contended {
             self.contended_nanos += elapsed;
             self.contended_micros = self.contended_nanos / 1000;
-            self.era_is_used = true;
         }
         let busy = u128::from(elapsed) < BUSY_GAP.as_nanos();
         self.readings_to_skip = if busy { SKIPPED_READINGS } else { 0 };
@@ -98,6 +97,11 @@ impl Clock {
     /// The contended time at which the current era began.
     pub(super) fn era(&self) -> u64 {
         self.era
+    }
+
+    /// Debts can arise from now on, even if no time passes.
+    pub(super) fn note_contention(&mut self) {
+        self.era_is_used = true;
     }
 
     /// Voids every debt, without visiting any: each account notices when it is next touched.

@@ -41,3 +41,10 @@ pub(crate) fn override_changed(tenant: &Name, order: Option<Override>) {
     tracing::info!(target: TARGET, ?order, "a tenant's override changed");
     tracing::debug!(target: TARGET, ?tenant, "the tenant of that override");
 }
+
+/// Not the message, which may name a tenant.
+#[cfg(feature = "config")]
+pub(crate) fn reload_refused(file: &std::path::Path, error: &crate::policy::PolicyError) {
+    tracing::warn!(target: TARGET, ?file, line = error.line(), "policy file refused; the running policy stays");
+    tracing::debug!(target: TARGET, error = ?error.to_string(), "why the policy file was refused");
+}

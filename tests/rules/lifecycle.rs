@@ -186,3 +186,12 @@ async fn the_timer_task_ends_with_the_last_deadline_or_the_admission() {
     settle().await;
     assert_eq!(tasks(), 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_grant_that_fills_the_pool_has_an_exact_deadline() {
+    let admission = admission(Policy::builder().capacity(2));
+    let _running = admission.try_acquire(Ticket::new("acme")).unwrap();
+    let _forgotten = admission.acquire(Ticket::new("forgetful"));
+    sleep(secs(30.0)).await;
+    assert_eq!(counts(&admission), (1, 0));
+}

@@ -234,7 +234,8 @@ async fn retry_advice_follows_the_tenants_backlog_and_drain_rate() {
     };
     assert!(spans(advice(&mut line, "slow").await, 1.0));
 
-    // Ten requests of two seconds each.
+    // Ten requests of two seconds each, however long others hold their slots.
+    sleep(secs(100.0)).await;
     line.serve(1);
     sleep(secs(2.0)).await;
     line.serve(1);

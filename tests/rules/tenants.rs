@@ -114,3 +114,61 @@ async fn recent_figures_count_running_requests_and_fade() {
     sleep(secs(20.0)).await;
     assert_eq!(row("big").recent_rejections(), 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn usage_counts_without_a_queue_stops_with_the_request_and_halves_every_ten_seconds() {
+    let admission = admission(policy(9));
+    let hold = async |tenant, seconds| {
+        admission.snapshot();
+        let _permit = admission.try_acquire(Ticket::new(tenant)).unwrap();
+        sleep(secs(seconds)).await;
+        admission.snapshot();
+    };
+    hold("earlier", 4.0).await;
+    sleep(secs(17.0)).await;
+    hold("later", 3.0).await;
+    let snapshot = admission.snapshot();
+    let later = &snapshot.partitions()[0].top_tenants()[0];
+    assert_eq!(later.name(), "later");
+    assert_near(later.recent_share(), 0.75, 1e-3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn old_waits_and_unseen_hours_weigh_little() {
+    let mut line = Line::blocked(policy(1));
+    line.send(1, Ticket::new("acme"));
+    sleep(secs(3600.0)).await;
+    line.serve(1);
+    sleep(secs(5.0)).await;
+    drop(line.take());
+    let acme = |line: &Line| {
+        line.admission.snapshot().partitions()[0]
+            .top_tenants()
+            .iter()
+            .find(|t| t.name() == "acme")
+            .unwrap()
+            .clone()
+    };
+    // Of the blocker's hour, fifteen seconds count as recent.
+    assert_near(acme(&line).recent_share(), 0.25, 1e-3);
+    sleep(secs(20.0)).await;
+    line.send(1, Ticket::new("acme"));
+    line.running();
+    assert_near(acme(&line).recent_wait().as_secs_f64(), 3600.0 / 5.0, 1e-3);
+}
+
+#[test]
+fn idle_flows_make_way_for_new_groups_but_keep_the_greatest_debt() {
+    let mut line = Line::blocked(roomy(1).charge(Charge::Cost));
+    let in_group = |group: &str| Ticket::new("acme").group(group);
+    line.send(1, in_group("indebted").cost(100_000));
+    line.send(1000, Ticket::new("rival"));
+    for n in 0..200 {
+        line.send_as("passing", in_group(&n.to_string()));
+        while line.serve(1) != ["passing"] {}
+    }
+    line.send_as("debtor", in_group("indebted"));
+    (0..100).for_each(|n| line.send_as("grouped", in_group(["x", "y", "z"][n % 3])));
+    let order = line.serve(100);
+    assert!(count(&order, "debtor") == 0 && count(&order, "grouped") >= 75, "{order:?}");
+}

@@ -1,0 +1,66 @@
+//! The snapshot as JSON. Scripts depend on these keys: add to them, but never change one.
+
+use serde_json::{Map, Value, json};
+
+use crate::admission::{OverrideSnapshot, PartitionSnapshot, Snapshot, TenantSnapshot};
+use crate::revision::FeedState;
+use crate::ticket::Class;
+
+pub(super) fn snapshot(snapshot: &Snapshot) -> String {
+    let document = json!({
+        "in_flight": snapshot.in_flight(),
+        "queued": snapshot.queued(),
+        "tracked_tenants": snapshot.tracked_tenants(),
+        "partitions": Value::from_iter(snapshot.partitions().iter().map(partition)),
+        "overrides": Value::from_iter(snapshot.overrides().iter().map(tenant_override)),
+    });
+    document.to_string()
+}
+
+fn partition(partition: &PartitionSnapshot) -> Value {
+    let class = |class: Class| {
+        let counts = json!({ "in_flight": partition.class_in_flight(class), "queued": partition.class_queued(class) });
+        (class.to_string(), counts)
+    };
+    let feed_state = partition.feed_state().map(|state| match state {
+        FeedState::Live => "live",
+        FeedState::Missing => "missing",
+        FeedState::Expired => "expired",
+        FeedState::Ended => "ended",
+    });
+    json!({
+        "name": partition.name(),
+        "draining": partition.is_draining(),
+        "observing": partition.is_observing(),
+        "capacity": partition.capacity(),
+        "ceiling": partition.ceiling(),
+        "feed_state": feed_state,
+        "adaptive_ceiling": partition.adaptive_ceiling(),
+        "adaptive_ceiling_age_seconds": partition.adaptive_ceiling_age().map(|age| age.as_secs_f64()),
+        "in_flight": partition.in_flight(),
+        "queued": partition.queued(),
+        "tracked_tenants": partition.tracked_tenants(),
+        "classes": Map::from_iter(Class::ALL.map(class)),
+        "top_tenants": Value::from_iter(partition.top_tenants().iter().map(tenant)),
+    })
+}
+
+fn tenant(tenant: &TenantSnapshot) -> Value {
+    json!({
+        "name": tenant.name(),
+        "in_flight": tenant.in_flight(),
+        "queued": tenant.queued(),
+        "recent_share": tenant.recent_share(),
+        "fair_share": tenant.fair_share(),
+        "recent_wait_seconds": tenant.recent_wait().as_secs_f64(),
+        "recent_rejections": tenant.recent_rejections(),
+    })
+}
+
+fn tenant_override(order: &OverrideSnapshot) -> Value {
+    json!({
+        "tenant": order.tenant(),
+        "max_in_flight": order.max_in_flight(),
+        "expires_in_seconds": order.expires_in().map(|left| left.as_secs_f64()),
+    })
+}

@@ -1,0 +1,89 @@
+//! A read-only view of an admission over HTTP.
+
+mod json;
+
+use std::convert::Infallible;
+use std::future::{Ready, ready};
+use std::task::{Context, Poll};
+
+use http::header::{
+    ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS,
+};
+use http::{HeaderValue, Method, Request, Response, StatusCode};
+use tower::Service;
+
+use crate::admission::Admission;
+
+const PAGE: &str = include_str!("page.html");
+/// The page is fixed text, and loads nothing but its own data.
+const POLICY: &str =
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'";
+
+/// Serves a live status page, and with `?format=json` the [snapshot](Admission::snapshot) behind it.
+/// Needs the `status` feature.
+///
+/// It answers at whatever path you mount it, and changes nothing. It shows tenant ids, so **put it
+/// behind your own authentication**, and outside the admission layer, so that it answers in a flood.
+///
+/// ```
+/// use axum::Router;
+/// use tower_fair_admission::{Admission, Policy, StatusService};
+///
+/// let admission = Admission::new(Policy::builder().capacity(64).build()?);
+/// let internal: Router = Router::new().route_service("/admission", StatusService::new(admission));
+/// # Ok::<(), tower_fair_admission::PolicyError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct StatusService {
+    admission: Admission,
+}
+
+impl StatusService {
+    /// A service that reports on `admission`.
+    pub fn new(admission: Admission) -> Self {
+        Self { admission }
+    }
+}
+
+impl<B> Service<Request<B>> for StatusService {
+    type Response = Response<String>;
+    type Error = Infallible;
+    type Future = Ready<Result<Response<String>, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let wants_json = request
+            .uri()
+            .query()
+            .is_some_and(|query| query.split('&').any(|pair| pair == "format=json"));
+        let (status, content_type, body) = match *request.method() {
+            Method::GET | Method::HEAD if wants_json => {
+                (StatusCode::OK, "application/json", json::snapshot(&self.admission.snapshot()))
+            }
+            Method::GET | Method::HEAD => {
+                (StatusCode::OK, "text/html; charset=utf-8", PAGE.to_owned())
+            }
+            _ => (
+                StatusCode::METHOD_NOT_ALLOWED,
+                "text/plain",
+                "the status service is read-only\n".to_owned(),
+            ),
+        };
+        let mut response = Response::new(body);
+        *response.status_mut() = status;
+        let headers = [
+            (CONTENT_TYPE, content_type),
+            (ALLOW, "GET, HEAD"),
+            (CACHE_CONTROL, "no-store"),
+            (CONTENT_SECURITY_POLICY, POLICY),
+            (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        ];
+        response
+            .headers_mut()
+            .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        ready(Ok(response))
+    }
+}

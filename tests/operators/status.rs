@@ -1,0 +1,138 @@
+//! The status service, by HTTP and in a browser.
+
+#[path = "../../examples/status_page.rs"]
+#[allow(dead_code, reason = "its `main` is left out")]
+mod status_page;
+
+use axum::Router;
+use serde_json::{Value, json};
+use tower::ServiceExt;
+use tower_fair_admission::{Override, StatusService, Ticket};
+
+use crate::client::{get, listen, text};
+use crate::support::{Line, policy, secs};
+
+const HOSTILE: &str = r#"<img src=x onerror="document.title='owned'"></script>"#;
+
+fn flooded() -> Line {
+    let mut line = Line::new(policy(2).max_queued_requests_per_tenant(3));
+    line.send(7, Ticket::new(HOSTILE));
+    line.admission.set_override(HOSTILE, Override::throttle(2));
+    line.running();
+    line
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_json_has_the_snapshot_and_nothing_can_be_changed() {
+    let line = flooded();
+    tokio::time::sleep(secs(1.0)).await;
+    let send = |method: &str| {
+        let request = http::Request::builder()
+            .method(method)
+            .uri("/any/path?token=1&format=json")
+            .body(())
+            .unwrap();
+        StatusService::new(line.admission.clone()).oneshot(request)
+    };
+    assert_eq!(send("POST").await.unwrap().status(), 405);
+    let response = send("GET").await.unwrap();
+    assert_eq!(response.headers()["content-type"], "application/json");
+    let none = json!({ "in_flight": 0, "queued": 0 });
+    let expected = json!({
+        "in_flight": 2, "queued": 3, "tracked_tenants": 1,
+        "overrides": [{ "tenant": HOSTILE, "max_in_flight": 2, "expires_in_seconds": null }],
+        "partitions": [{
+            "name": "default", "draining": false, "observing": false, "capacity": 2, "ceiling": 2,
+            "feed_state": null, "adaptive_ceiling": null, "adaptive_ceiling_age_seconds": null,
+            "in_flight": 2, "queued": 3, "tracked_tenants": 1,
+            "classes": { "bulk": none, "default": { "in_flight": 2, "queued": 3 }, "interactive": none, "system": none },
+            "top_tenants": [{
+                "name": HOSTILE, "in_flight": 2, "queued": 3, "recent_share": 1.0, "fair_share": 1.0,
+                "recent_wait_seconds": 0.0, "recent_rejections": 2,
+            }],
+        }],
+    });
+    assert_eq!(serde_json::from_str::<Value>(response.body()).unwrap(), expected);
+}
+
+#[tokio::test]
+async fn the_example_shows_who_is_flooding() {
+    let ((listener, address), admission) = (listen().await, status_page::start().unwrap());
+    tokio::spawn(status_page::serve(listener, admission.clone()));
+    crate::support::eventually("the flood is rejected", || {
+        admission.snapshot().partitions()[0]
+            .top_tenants()
+            .first()
+            .is_some_and(|tenant| tenant.recent_rejections() > 0)
+    })
+    .await;
+    let snapshot: Value =
+        serde_json::from_str(&text(get(address, "/?format=json", None).await).await).unwrap();
+    let top = snapshot["partitions"][0]["top_tenants"].as_array().unwrap();
+    assert_eq!(
+        top.iter().max_by_key(|tenant| tenant["recent_rejections"].as_u64()).unwrap()["name"],
+        "scraper"
+    );
+}
+
+#[tokio::test]
+#[cfg(unix)]
+#[ignore = "needs chromium"]
+async fn the_page_updates_live_and_names_stay_text() {
+    use std::os::unix::fs::MetadataExt;
+    let (mut line, (listener, address)) = (flooded(), listen().await);
+    let (service, admission) = (StatusService::new(line.admission.clone()), line.admission.clone());
+    // Each request that the page makes finds one more tenant waiting.
+    let arrive = tower::util::MapRequestLayer::new({
+        let waiting = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
+        move |request: axum::extract::Request| {
+            let mut waiting = waiting.lock().unwrap();
+            let ticket = Ticket::new(format!("visitor-{}", waiting.len()));
+            waiting.push(admission.acquire(ticket));
+            request
+        }
+    });
+    tokio::spawn(
+        axum::serve(
+            listener,
+            Router::new().route_service("/ops/admission", service).route_layer(arrive),
+        )
+        .into_future(),
+    );
+
+    let profile = tempfile::tempdir().unwrap();
+    let is_root = profile.path().metadata().unwrap().uid() == 0;
+    let browser = tokio::process::Command::new("chromium")
+        .args(["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"])
+        .args(["--disable-background-networking", "--disable-component-update"])
+        .args(is_root.then_some("--no-sandbox"))
+        .arg(format!("--user-data-dir={}", profile.path().display()))
+        .args([
+            "--virtual-time-budget=3500",
+            "--dump-dom",
+            &format!("http://{address}/ops/admission"),
+        ])
+        .kill_on_drop(true)
+        .output();
+    let output = tokio::time::timeout(secs(120.0), browser)
+        .await
+        .unwrap()
+        .expect("chromium is not installed");
+    let dom = String::from_utf8(output.stdout).unwrap();
+
+    assert!(dom.contains("<title>Admission status</title>") && !dom.contains("<img"), "{dom}");
+    assert!(
+        dom.contains("<td>&lt;img src=x onerror=") && dom.contains("is throttled to 2 in flight"),
+        "{dom}"
+    );
+    assert!(dom.contains("<td>visitor-3</td>") && dom.contains("ceiling 2"), "{dom}");
+    let queued_line = dom
+        .split(r#"<polyline class="queued" points=""#)
+        .nth(1)
+        .unwrap()
+        .split('"')
+        .next()
+        .unwrap();
+    assert!(queued_line.split(' ').count() >= 3, "{queued_line}");
+    assert_eq!(line.running().len(), 2);
+}

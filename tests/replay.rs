@@ -1,0 +1,116 @@
+//! The replay example: how it reads logs, and what it makes of them.
+
+#[path = "../examples/replay/main.rs"]
+#[allow(dead_code, reason = "its `main` is left out")]
+mod replay;
+
+use std::time::Duration;
+
+use clap::Parser;
+use replay::trace::{Request, Trace};
+
+const LOG: &str = "time,tenant,duration\n10.5,zoë,2\n10,acme,0.25\n";
+
+fn read(name: &str, bytes: impl AsRef<[u8]>) -> Result<Trace, String> {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join(name), bytes).unwrap();
+    replay::trace::read(&[folder.path().join(name)]).map_err(|error| error.to_string())
+}
+
+fn request(at: u64, tenant: usize, hold: u64, tokens: Option<u64>) -> Request {
+    Request { at: Duration::from_millis(at), tenant, hold: Duration::from_millis(hold), tokens }
+}
+
+#[test]
+fn a_log_reads_the_same_however_it_was_saved() {
+    let expected = Trace {
+        tenants: vec!["acme".into(), "zoë".into()],
+        requests: vec![request(0, 0, 250, None), request(500, 1, 2000, None)],
+    };
+    for variant in [
+        LOG.as_bytes().to_vec(),
+        format!("\u{feff}{}", LOG.replace('\n', "\r\n")).into(),
+        format!("\u{feff}{LOG}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        LOG.chars().map(|c| c as u8).collect(),
+        LOG.replace(',', ";").replace('.', ",").into(),
+        LOG.replace(',', "\t").into(),
+        LOG.replace(',', " | ").into(),
+        "Export of Monday\n\n Duration (ms) ,TENANT,Time,note\n\n250,\"acme\",2024-01-31T23:59:59.75Z,x\n,,,\n2000,zoë,2024-02-01 00:00:00.25\n".into(),
+        "time,tenant,duration\n10,acme,250ms\ntime,tenant,duration\n10.5,zoë,2s".into(),
+    ] {
+        assert_eq!(read("log.csv", &variant).as_ref(), Ok(&expected), "{}", String::from_utf8_lossy(&variant));
+    }
+}
+
+#[test]
+fn logs_of_tokens_are_priced_and_a_file_without_tenants_is_one() {
+    let with_tenants =
+        read("log.csv", "time_s,tenant,input_tokens,output_tokens\n3.5,code,5000,40\n");
+    let without = read(
+        "code.csv",
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:17:03.9799600,5000,40\n",
+    );
+    assert_eq!(
+        with_tenants,
+        Ok(Trace { tenants: vec!["code".into()], requests: vec![request(0, 0, 2000, Some(5080))] })
+    );
+    assert_eq!(without, with_tenants);
+}
+
+#[test]
+fn a_bad_row_is_named_by_its_line() {
+    for (row, problem) in [
+        ("soon,acme,1", "`time` is \"soon\""),
+        ("1,acme,-1", "`duration` is \"-1\""),
+        ("1,acme,NaN", "`duration` is \"NaN\""),
+        ("1,acme,1e18", "`duration` is \"1e18\""),
+        ("1,,1", "`tenant` is missing"),
+        ("1,acme", "`duration` is missing"),
+        ("1,acme,1,5", "it has 4 cells"),
+    ] {
+        let error = read("log.csv", format!("{LOG}\n\n{row}\n")).unwrap_err();
+        assert!(error.contains(&format!("log.csv: line 6: {problem}")), "{error}");
+    }
+    assert!(read("log.csv", "time,tenant,duration\n").unwrap_err().contains("no requests"));
+    assert!(read("log.csv", "1,acme,1\n").unwrap_err().contains("no header"));
+}
+
+#[test]
+fn each_rival_gets_its_own_column_and_the_plots_keep_names_as_text() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name).to_str().unwrap().to_owned();
+    std::fs::write(
+        path("log.csv"),
+        format!("time,tenant,duration\n{}0.5,<quiet>,1\n", "0,hog,1\n".repeat(9)),
+    )
+    .unwrap();
+    std::fs::write(path("policy.toml"), "version = 1\nqueue_budget = 6\nmax_queued_requests_per_tenant = 4\n[partition.p]\ncapacity = 99").unwrap();
+    let arguments = [
+        "replay",
+        &path("log.csv"),
+        "--policy",
+        &path("policy.toml"),
+        "--capacity",
+        "1",
+        "--out",
+        &path("plots"),
+    ];
+    let mut out = Vec::new();
+    replay::replay(&replay::Arguments::parse_from(arguments), &mut out).unwrap();
+
+    let out = String::from_utf8(out).unwrap();
+    let row = |tenant| {
+        out.lines()
+            .find(|line| line.starts_with(tenant))
+            .unwrap()
+            .split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
+    assert_eq!(row("hog"), "hog 9 | 7 3.00 6.00 2 | 5 2.00 4.00 4 | 5 3.00 5.00 4");
+    assert_eq!(row("<quiet>"), "<quiet> 1 | 0 - - 1 | 1 4.50 4.50 0 | 1 0.50 0.50 0");
+    for plot in ["waits", "rejections", "service"] {
+        let svg = std::fs::read_to_string(path(&format!("plots/{plot}.svg"))).unwrap();
+        assert!(svg.contains("&lt;quiet&gt;") && svg.contains("fair admission"));
+    }
+}
