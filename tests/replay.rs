@@ -61,7 +61,8 @@ fn logs_of_tokens_are_priced_and_a_file_without_tenants_is_one() {
 fn a_bad_row_is_named_by_its_line() {
     for (row, problem) in [
         ("soon,acme,1", "`time` is \"soon\""),
-        ("#VALUE!,acme,1", "`time` is \"#VALUE!\""), ("1,acme,-1", "`duration` is \"-1\""),
+        ("#VALUE!,acme,1", "`time` is \"#VALUE!\""),
+        ("1,acme,-1", "`duration` is \"-1\""),
         ("1,acme,NaN", "`duration` is \"NaN\""),
         ("1,acme,1e18", "`duration` is \"1e18\""),
         ("1,,1", "`tenant` is missing"),

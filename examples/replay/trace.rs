@@ -75,15 +75,17 @@ fn read_file(
         "no header found in the first 20 lines; it must name a `time`, and either a `duration` or `input_tokens` and `output_tokens`",
     )?;
     let whole_file = file.file_stem().unwrap_or_default().to_string_lossy();
-    if layout.tenant.is_none() { eprintln!("note: {} has no `tenant` column, so it is one tenant", file.display()); }
-let (mut reader, mut row, before) =
+    if layout.tenant.is_none() {
+        eprintln!("note: {} has no `tenant` column, so it is one tenant", file.display());
+    }
+    let (mut reader, mut row, before) =
         (reader(&text, layout.separator), StringRecord::new(), requests.len());
     let mut is_past_header = false;
     while reader.read_record(&mut row)? {
         // Logs that were joined together repeat their header.
         let is_header = row == layout.header;
         let is_comment = row.len() == 1 && row[0].starts_with('#');
-if is_past_header && !is_header && !is_comment && row.iter().any(|cell| !cell.is_empty()) {
+        if is_past_header && !is_header && !is_comment && row.iter().any(|cell| !cell.is_empty()) {
             let line = || {
                 let rest = &text[row.position().map_or(0, |position| position.byte() as usize)..];
                 1 + text[..text.len() - rest.trim_start_matches('\n').len()].matches('\n').count()

@@ -153,10 +153,14 @@ impl Admission {
 
     pub(crate) fn enter(&self, ticket: &Ticket) -> Pending {
         let Some((partition, refused)) = self.route(ticket) else { return Pending::exempt() };
-        let arrival = partition.operate(|state, events| match refused {
-            Some(reason) => Err(state.scheduler.refuse(ticket, reason, events)),
-            None => state.scheduler.arrive(ticket, events),
-        });
+        let arrival = match refused {
+            Some(reason) => {
+                Err(partition
+                    .operate(|state, events| state.scheduler.refuse(ticket, reason, events)))
+            }
+            None => partition
+                .locked(|state, events| state.scheduler.arrive(ticket, || partition.now(), events)),
+        };
         Pending::new(partition, arrival, ticket.tenant.clone())
     }
 

@@ -176,7 +176,7 @@ impl Partition {
         // Not `operate`: events from before the change would be counted under the new labels.
         let replaced = self.locked(|state, _| {
             let old_series = std::mem::replace(&mut state.named_series, named_series);
-            (old_series, state.scheduler.reconfigure(rules.clone(), limits.clone()))
+            (old_series, state.scheduler.reconfigure(rules.clone(), limits.clone(), self.now()))
         });
         drop(replaced);
         let mut cursor = Cursor::default();

@@ -109,7 +109,7 @@ impl Permit {
         std::future::poll_fn(|cx| self.poll_revoked(cx.waker())).await
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll_revoked(&mut self, waker: &Waker) -> Poll<Rejection> {
         self.revocable()
             .map_or(Poll::Pending, |hold| hold.partition.poll_revoked(hold.request.id, waker))

@@ -136,6 +136,8 @@ fn apply_override(partition: &Partition, tenant: &Name, in_force: Option<Overrid
         expiry: expiry.map_or(Time::NEVER, |expiry| partition.time_at(expiry)),
     });
     let evict = in_force.is_some_and(|in_force| in_force.order.evict_waiters);
-    partition
-        .operate(|state, events| state.scheduler.set_override(tenant, throttle, evict, events));
+    partition.locked(|state, events| {
+        state.scheduler.begin_at(partition.now(), events);
+        state.scheduler.set_override(tenant, throttle, evict, events);
+    });
 }

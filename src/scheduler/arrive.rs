@@ -1,45 +1,53 @@
 //! A request arrives: it runs, waits or is rejected.
 
+use std::time::Duration;
+
 use super::Scheduler;
-use super::deadlines::Filed;
 use super::dispatch::COLLECTION_GRACE;
 use super::event::{Claim, Event, Events, Kind};
-use super::fair::OnCredit;
 use super::flows::FlowId;
-use super::request::{Request, RequestId, RequestRef, Stage};
-use super::store::Links;
+use super::request::{Request, RequestId, RequestRef};
 use super::tenants::{Standing, TenantId};
 use super::terms::Placement;
 use super::time::Time;
 use crate::rejection::{Reason, Verdict};
-use crate::ticket::Ticket;
+use crate::ticket::{Class, Ticket};
 
 impl Scheduler {
-    /// Takes a request in. Its owner must then `poll` it to an outcome, or `cancel` it.
+    /// A whole operation, begun here, that takes a request in. Its owner must then `poll` it to an
+    /// outcome, or `cancel` it.
     #[inline]
     pub(crate) fn arrive(
+        &mut self,
+        ticket: &Ticket,
+        mut now: impl FnMut() -> Time,
+        out: &mut Events,
+    ) -> Result<RequestId, Verdict> {
+        self.begin(&mut now, out);
+        if self.may_defer_booking(ticket) {
+            return Ok(self.start_unbooked(ticket, out));
+        }
+        if !self.clock.fresh {
+            self.begin_at(now(), out);
+        }
+        self.arrive_booked(ticket, out)
+    }
+
+    #[inline(never)]
+    pub(super) fn arrive_booked(
         &mut self,
         ticket: &Ticket,
         out: &mut Events,
     ) -> Result<RequestId, Verdict> {
         let (placement, can_run) = self.screen(ticket, out)?;
-        if !can_run {
-            self.make_room(ticket, &placement, out)
-                .map_err(|reason| self.turn_away(ticket, &placement, reason, out))?;
-        }
-
-        let class_timeout = self.limits.queue_timeout[placement.lane.class()];
-        let timeout = ticket.timeout.map_or(class_timeout, |own| own.min(class_timeout));
         if can_run {
             let id = self.start(ticket, &placement, out);
-            let timeout = timeout.max(COLLECTION_GRACE);
-            if self.clock.fresh {
-                self.deadlines.insert(&mut self.requests, id, self.clock.now.plus(timeout));
-            } else {
-                self.deadlines.insert_undated(&mut self.requests, id, timeout);
-            }
+            self.await_collection(id, ticket, self.clock.now);
             return Ok(id);
         }
+        self.make_room(ticket, &placement, out)
+            .map_err(|reason| self.turn_away(ticket, &placement, reason, out))?;
+        let timeout = self.timeout(ticket, placement.lane.class());
         let id = self.register(ticket, &placement, Kind::Queued, out);
         self.enqueue(id);
         self.deadlines.insert(&mut self.requests, id, self.clock.now.plus(timeout));
@@ -51,6 +59,16 @@ impl Scheduler {
             self.expire(out);
         }
         Ok(id)
+    }
+
+    fn timeout(&self, ticket: &Ticket, class: Class) -> Duration {
+        ticket.timeout.unwrap_or(Duration::MAX).min(self.limits.queue_timeout[class])
+    }
+
+    /// Sets the deadline by which a request that did not wait must collect its slot.
+    pub(super) fn await_collection(&mut self, id: RequestId, ticket: &Ticket, now: Time) {
+        let timeout = self.timeout(ticket, self.requests[id].lane.class()).max(COLLECTION_GRACE);
+        self.deadlines.insert(&mut self.requests, id, now.plus(timeout));
     }
 
     /// Runs a request now or never. Its owner must `release` it.
@@ -157,22 +175,13 @@ impl Scheduler {
             tags: self.tags_of(Some(placement.standing), placement.lane),
             wake: None,
         });
-        self.requests.insert(Request {
-            stage: Stage::Granted { at: Time::ZERO },
-            flow,
+        self.requests.insert(Request::new(
             tenant,
-            lane: placement.lane,
-            cost: ticket.cost,
-            arrival: self.clock.stamp_arrival(),
-            deadline: Time::NEVER,
-            filed: Filed::Nowhere,
-            in_deadlines: Links::NONE,
-            started: 0,
-            on_credit: OnCredit::default(),
-            promoted: false,
-            preemptible: false,
-            in_preemptible: Links::NONE,
-        })
+            flow,
+            placement.lane,
+            ticket.cost,
+            self.clock.stamp_arrival(),
+        ))
     }
 
     /// Counts a request that the caller will not let in, and gives its verdict.
@@ -195,7 +204,11 @@ impl Scheduler {
     }
 
     #[inline(always)]
-    fn flow_for(&mut self, ticket: &Ticket, placement: &Placement) -> (TenantId, FlowId) {
+    pub(super) fn flow_for(
+        &mut self,
+        ticket: &Ticket,
+        placement: &Placement,
+    ) -> (TenantId, FlowId) {
         let Placement { hash, standing, lane, .. } = *placement;
         let tenant =
             placement.tenant.unwrap_or_else(|| self.remember(hash, &ticket.tenant, standing));

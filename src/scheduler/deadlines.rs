@@ -1,7 +1,5 @@
 //! The deadlines of requests that wait, have not collected their slot, or may go idle.
 
-use std::time::Duration;
-
 use super::request::{Request, RequestId};
 use super::store::{Arena, Heap, Links, List, Positions};
 use super::time::Time;
@@ -11,7 +9,6 @@ use crate::ticket::PerClass;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Filed {
     Nowhere,
-    Undated,
     InOrder,
     OutOfOrder,
 }
@@ -21,9 +18,6 @@ pub(super) struct Deadlines {
     in_order: PerClass<List<Request>>,
     out_of_order: Heap<Time, Request>,
     positions: Positions,
-    /// Granted without a reading of the clock. Their `deadline` holds the timeout, which starts
-    /// at the next reading. Nearly all are collected before that.
-    undated: List<Request>,
     /// No deadline is earlier than this.
     soonest: Time,
 }
@@ -38,7 +32,7 @@ impl Deadlines {
             in_order: PerClass::default(),
             out_of_order: Heap::default(),
             positions: Positions::default(),
-            undated: List::default(),
+
             soonest: Time::NEVER,
         }
     }
@@ -64,38 +58,17 @@ impl Deadlines {
     }
 
     #[inline]
-    pub(super) fn insert_undated(
-        &mut self,
-        requests: &mut Arena<Request>,
-        id: RequestId,
-        timeout: Duration,
-    ) {
-        let request = &mut requests[id];
-        (request.deadline, request.filed) = (Time::ZERO.plus(timeout), Filed::Undated);
-        self.undated.push(requests, links, id);
-    }
-
-    #[inline]
     pub(super) fn remove(&mut self, requests: &mut Arena<Request>, id: RequestId) {
         match std::mem::replace(&mut requests[id].filed, Filed::Nowhere) {
             Filed::Nowhere => {}
-            Filed::Undated => self.undated.remove(requests, links, id),
+
             Filed::InOrder => self.in_order[requests[id].lane.class()].remove(requests, links, id),
             Filed::OutOfOrder => self.out_of_order.remove(&mut self.positions, id),
         }
     }
 
-    #[inline]
-    pub(super) fn any_may_be_due(&self, now: Time) -> bool {
-        self.soonest <= now || self.undated.first.is_some()
-    }
-
     /// The request with the earliest deadline, if that has come. The caller removes it.
-    pub(super) fn due(&mut self, requests: &mut Arena<Request>, now: Time) -> Option<RequestId> {
-        while let Some(id) = self.undated.first {
-            self.remove(requests, id);
-            self.insert(requests, id, now.plus(requests[id].deadline.since(Time::ZERO)));
-        }
+    pub(super) fn due(&mut self, requests: &Arena<Request>, now: Time) -> Option<RequestId> {
         if now < self.soonest {
             return None;
         }

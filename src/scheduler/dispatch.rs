@@ -123,17 +123,23 @@ impl Scheduler {
     }
 
     /// What the class would run if `in_flight` slots were held.
-    #[inline]
+    #[inline(always)]
     pub(super) fn offer(&mut self, class: Class, in_flight: usize) -> Option<Offer> {
-        if self.classes[class].queued == 0 {
-            return None;
-        }
+        if self.classes[class].queued == 0 { None } else { self.offer_of_waiting(class, in_flight) }
+    }
+
+    fn offer_of_waiting(&mut self, class: Class, in_flight: usize) -> Option<Offer> {
         if self.limits.observe || self.access(class, in_flight)? == Set::All {
             let (waiting_since, lane) = self.lanes.oldest(class)?;
             let flow = self.tree.pick(self.lanes[lane].root, Set::All, &self.tariff(lane))?;
             return Some(Offer { flow, waiting_since });
         }
-        // A lane's oldest arrival may be one that headroom keeps waiting, so compare the candidates.
+        self.offer_to_empty_handed(class)
+    }
+
+    /// A lane's oldest arrival may be one that headroom keeps waiting, so this compares the candidates.
+    #[inline(never)]
+    fn offer_to_empty_handed(&mut self, class: Class) -> Option<Offer> {
         let offers = self.lanes.keys(class).filter_map(|lane| {
             let flow =
                 self.tree.pick(self.lanes[lane].root, Set::EmptyHanded, &self.tariff(lane))?;

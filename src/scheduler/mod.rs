@@ -31,6 +31,7 @@ mod survey;
 mod tenants;
 mod terms;
 mod time;
+mod unbooked;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -54,6 +55,7 @@ use self::request::Request;
 use self::store::{Arena, List, Table};
 use self::tenants::Tenant;
 use self::time::Clock;
+use self::unbooked::Unbooked;
 use crate::name::Name;
 use crate::policy::{Limits, Rules};
 use crate::ticket::PerClass;
@@ -90,6 +92,7 @@ pub(crate) struct Scheduler {
     promotions: Promotions,
 
     requests: Arena<Request>,
+    unbooked: Vec<Unbooked>,
     deadlines: Deadlines,
     /// In the order of dispatch.
     preemptible: PerClass<List<Request>>,
@@ -131,6 +134,7 @@ impl Scheduler {
             classes: PerClass::default(),
             promotions: Promotions::new(),
             requests: Arena::default(),
+            unbooked: Vec::new(),
             deadlines: Deadlines::new(),
             tenants: Table::new(seed),
             idle: List::default(),
@@ -172,8 +176,16 @@ impl Scheduler {
     /// Starts an operation at a known time.
     #[inline(never)]
     pub(crate) fn begin_at(&mut self, now: Time, out: &mut Events) {
-        self.clock.advance(now, self.ready_flows > 0);
+        self.advance(now);
         self.expire(out);
+    }
+
+    #[inline]
+    fn advance(&mut self, now: Time) {
+        if !self.unbooked.is_empty() {
+            self.book(now);
+        }
+        self.clock.advance(now, self.ready_flows > 0);
     }
 
     /// Ends an operation. Tenants are forgotten only here and on adding one, so that no id that an
@@ -188,7 +200,13 @@ impl Scheduler {
     /// Puts a new policy in force, and returns the old one. Follow it with
     /// [`reweigh_step`](Self::reweigh_step), and then [`set_adaptive_ceiling`](Self::set_adaptive_ceiling)
     /// to use any new capacity under the new weights.
-    pub(crate) fn reconfigure(&mut self, rules: Arc<Rules>, limits: Limits) -> Arc<Rules> {
+    pub(crate) fn reconfigure(
+        &mut self,
+        rules: Arc<Rules>,
+        limits: Limits,
+        now: Time,
+    ) -> Arc<Rules> {
+        self.advance(now);
         self.lanes.declare(&rules, &mut self.tree);
         self.ceiling = self.ceiling.min(limits.capacity);
         self.limits = limits;

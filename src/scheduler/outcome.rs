@@ -30,7 +30,9 @@ impl Scheduler {
             }
             Stage::Granted { at } => {
                 let waited = at.seconds_since(request.arrival);
-                self.deadlines.remove(&mut self.requests, id);
+                if request.unbooked.is_none() {
+                    self.deadlines.remove(&mut self.requests, id);
+                }
                 Some(Ok(self.collect(id, waited, out)))
             }
         }
@@ -45,10 +47,12 @@ impl Scheduler {
     ) -> RequestRef {
         let request = &mut self.requests[id];
         request.stage = Stage::Running(Running { metered: 0, concluded: false, holders: 1 });
-        let Request { tenant, lane, cost, arrival, preemptible, .. } = *request;
-        let recent = &mut self.tenants.items[tenant].recent;
-        recent.admitted += 1.0;
-        recent.waited_seconds += waited_seconds;
+        let Request { tenant, lane, cost, arrival, preemptible, unbooked, .. } = *request;
+        if unbooked.is_none() {
+            let recent = &mut self.tenants.items[tenant].recent;
+            recent.admitted += 1.0;
+            recent.waited_seconds += waited_seconds;
+        }
         out.push(Event {
             kind: Kind::Admitted { waited_seconds, cost },
             tags: self.tags(tenant, lane),
@@ -107,8 +111,7 @@ impl Scheduler {
     /// Rejects what is past its deadline, and hands on the slots of grants that nobody collected.
     #[inline]
     pub(super) fn expire(&mut self, out: &mut Events) {
-        if self.deadlines.any_may_be_due(self.clock.now) || self.overrides.soonest <= self.clock.now
-        {
+        if self.next_deadline() <= self.clock.now {
             self.expire_due(out);
         }
     }
@@ -117,7 +120,7 @@ impl Scheduler {
         if self.overrides.soonest <= self.clock.now {
             self.expire_overrides();
         }
-        while let Some(id) = self.deadlines.due(&mut self.requests, self.clock.now) {
+        while let Some(id) = self.deadlines.due(&self.requests, self.clock.now) {
             let is_running = matches!(self.requests[id].stage, Stage::Running(_));
             self.take_back(
                 id,

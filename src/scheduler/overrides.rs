@@ -36,7 +36,7 @@ impl Overrides {
 }
 
 impl Scheduler {
-    /// Sets or lifts a tenant's override.
+    /// Sets or lifts a tenant's override, in an operation begun at a known time.
     pub(crate) fn set_override(
         &mut self,
         name: &Name,

@@ -23,7 +23,9 @@ pub(crate) struct RequestRef {
 
 pub(crate) struct Request {
     pub(super) stage: Stage,
-    /// Meaningless once the request is rejected, since the flow and tenant may then be forgotten.
+    /// Its position among the unbooked requests, while it is one.
+    pub(super) unbooked: Option<u8>,
+    /// These two are unset while it is unbooked, and may be forgotten once it is rejected or revoked.
     pub(super) flow: FlowId,
     pub(super) tenant: TenantId,
     pub(super) lane: LaneKey,
@@ -70,6 +72,33 @@ pub(super) struct Running {
 }
 
 impl Request {
+    #[inline]
+    pub(super) fn new(
+        tenant: TenantId,
+        flow: FlowId,
+        lane: LaneKey,
+        cost: u64,
+        arrival: Time,
+    ) -> Self {
+        Self {
+            stage: Stage::Granted { at: Time::ZERO },
+            unbooked: None,
+            flow,
+            tenant,
+            lane,
+            cost,
+            arrival,
+            deadline: Time::NEVER,
+            filed: Filed::Nowhere,
+            in_deadlines: Links::NONE,
+            started: 0,
+            on_credit: OnCredit::default(),
+            promoted: false,
+            preemptible: false,
+            in_preemptible: Links::NONE,
+        }
+    }
+
     pub(super) fn in_flow(&mut self) -> &mut Links<Self> {
         match &mut self.stage {
             Stage::Waiting { in_flow } => in_flow,

@@ -7,7 +7,7 @@ use super::fair::Adjustment;
 use super::request::{Request, RequestId, RequestRef, Running, Stage};
 use super::tenants::Tenant;
 use crate::policy::Charge;
-use crate::ticket::MAX_COST;
+use crate::ticket::{Class, MAX_COST};
 
 /// How a request's cost is made final. The first outcome wins.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,14 +21,25 @@ pub(crate) enum Outcome {
 impl Scheduler {
     #[inline]
     pub(super) fn occupy_slot(&mut self, id: RequestId) {
+        self.count_slot(self.requests[id].lane.class());
+        self.open_account(id);
+    }
+
+    #[inline]
+    pub(super) fn count_slot(&mut self, class: Class) {
+        self.in_flight += 1;
+        self.classes[class].in_flight += 1;
+    }
+
+    /// Starts to charge a request's slot to its tenant.
+    #[inline]
+    pub(super) fn open_account(&mut self, id: RequestId) {
         let Request { flow, tenant, lane, cost, .. } = self.requests[id];
         let tariff = self.tariff(lane);
         let request = &mut self.requests[id];
         request.on_credit = self.tree.start(flow, cost, &tariff);
         request.started = tariff.now;
 
-        self.in_flight += 1;
-        self.classes[lane.class()].in_flight += 1;
         self.lanes[lane].running += 1;
         let tenant = self.touch(tenant);
         tenant.in_flight += 1;
@@ -40,6 +51,17 @@ impl Scheduler {
     /// nothing. The caller removes it or gives it its next stage.
     #[inline]
     pub(super) fn vacate_slot(&mut self, id: RequestId) {
+        let Request { lane, unbooked, .. } = self.requests[id];
+        self.in_flight -= 1;
+        self.classes[lane.class()].in_flight -= 1;
+        match unbooked {
+            Some(position) => self.drop_unbooked(position),
+            None => self.close_account(id),
+        }
+    }
+
+    #[inline(never)]
+    fn close_account(&mut self, id: RequestId) {
         let Request { flow, tenant, lane, cost, started, on_credit, promoted, filed, .. } =
             self.requests[id];
         let tariff = self.tariff(lane);
@@ -75,8 +97,7 @@ impl Scheduler {
             recent.observe_hold(held);
             self.lanes[lane].observe_hold(held);
         }
-        self.in_flight -= 1;
-        self.classes[lane.class()].in_flight -= 1;
+
         self.lanes[lane].running -= 1;
         self.promotions.in_flight -= usize::from(promoted);
         self.shield_from_preemption(id);

@@ -21,7 +21,7 @@ pub(super) struct Placement {
 }
 
 impl Scheduler {
-    #[inline]
+    #[inline(always)]
     pub(super) fn place(&mut self, ticket: &Ticket) -> Placement {
         let hash = self.tenants.hash(&ticket.tenant);
         let mut placement = Placement {

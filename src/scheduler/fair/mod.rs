@@ -229,6 +229,7 @@ impl<T> Tree<T> {
     }
 
     /// The leaf of the set under `root` whose turn it is.
+    #[inline(always)]
     pub(super) fn pick(
         &mut self,
         root: Id<Level<T>>,
@@ -249,6 +250,7 @@ impl<T> Tree<T> {
         }
     }
 
+    #[inline]
     fn rekey(&mut self, id: Id<Node<T>>, set: Set, key: Virtual) {
         self.last_order += 1;
         let turn = Turn { key, order: self.last_order };

@@ -47,6 +47,17 @@ impl Run {
         }
         let (mut events, mut reading) = (Events::default(), None);
         self.scheduler.begin(|| *reading.insert(self.now), &mut events);
+        // An arrival is taken apart here, so that the reference sees what expires before it.
+        let needs_time = match operation {
+            Operation::Arrive(ticket) => !self.scheduler.may_defer_booking(ticket),
+            _ => matches!(
+                operation,
+                Operation::Revise(_) | Operation::Reconfigure(_) | Operation::Override { .. }
+            ),
+        };
+        if needs_time && reading.is_none() {
+            self.scheduler.begin_at(*reading.insert(self.now), &mut events);
+        }
         self.reference.begin(reading);
         self.reference.follow(&take(&mut events));
         self.reference.check_nothing_is_overdue();
@@ -74,7 +85,11 @@ impl Run {
         let Self { scheduler, reference, .. } = self;
         match (operation, target.map(|position| (position, reference.requests[position].id))) {
             (Operation::Arrive(ticket), _) => {
-                let result = scheduler.arrive(ticket, events);
+                let result = if scheduler.may_defer_booking(ticket) {
+                    Ok(scheduler.start_unbooked(ticket, events))
+                } else {
+                    scheduler.arrive_booked(ticket, events)
+                };
                 return reference.arrive(ticket, result, &take(events));
             }
             (Operation::TryRun(ticket), _) => {
@@ -109,16 +124,13 @@ impl Run {
                 reference.release(position);
             }
             (&Operation::Revise(ceiling), _) => {
-                scheduler.begin_at(self.now, events);
-                reference.begin(Some(self.now));
-                reference.follow(&take(events));
                 reference.adaptive_ceiling = ceiling;
                 scheduler.set_adaptive_ceiling(ceiling, events);
             }
             (Operation::Reconfigure(setup), _) => {
                 let (rules, limits) = setup.build(self.charge);
                 reference.reconfigure(rules.clone(), limits.clone());
-                scheduler.reconfigure(rules, limits);
+                scheduler.reconfigure(rules, limits, self.now);
                 let mut cursor = Cursor::default();
                 while scheduler.reweigh_step(&mut cursor) {}
                 scheduler.set_adaptive_ceiling(reference.adaptive_ceiling, events);

@@ -112,7 +112,7 @@ pub(super) fn setup() -> impl Strategy<Value = Setup> {
 
 fn plain_policy() -> impl Strategy<Value = PolicyBuilder> {
     let sizes = (
-        select(&[0, 1, 1, 2, 4, 8]),
+        select(&[0, 1, 1, 2, 4, 8, 30]),
         select(&[0, 3, 10, 20, 100]),
         select(&[1, 3, 8, 100]),
         select(&[0, 2, 100]),

@@ -11,6 +11,9 @@ use std::ops::{Index, IndexMut};
 pub(crate) struct Id<T>(NonZeroU32, PhantomData<fn() -> T>);
 
 impl<T> Id<T> {
+    /// Past the end of every arena.
+    pub(crate) const UNSET: Self = Self(NonZeroU32::MAX, PhantomData);
+
     fn new(index: usize) -> Self {
         Self(NonZeroU32::MIN.saturating_add(index as u32), PhantomData)
     }

@@ -440,8 +440,9 @@ impl Reference {
         assert_eq!((scheduler.classes(), self.gauges), (counts, counts));
         let live: std::collections::HashSet<_> =
             self.waiting().chain(self.in_flight()).map(|request| &request.tenant).collect();
+        let least = live.len().saturating_sub(scheduler.unbooked.len());
         assert!(
-            (live.len()..=live.len().max(self.limits.max_tracked_tenants))
+            (least..=live.len().max(self.limits.max_tracked_tenants))
                 .contains(&scheduler.tracked_tenants())
         );
     }
