@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 use std::sync::{Arc, OnceLock};
 
 /// Holds a hyphenated UUID, the commonest tenant id, without allocating.
-const INLINE_BYTES: usize = 38;
+const INLINE_BYTES: usize = 39;
 /// With its reference counts, the longest name takes 256 bytes.
 const MAX_BYTES: usize = 240;
 const DIGEST_BYTES: usize = "~".len() + 32;
@@ -14,24 +14,58 @@ const DIGEST_BYTES: usize = "~".len() + 32;
 pub(crate) type NameMap<V> = std::collections::HashMap<Name, V, foldhash::fast::RandomState>;
 
 /// The name of a tenant, group, profile or partition.
-#[derive(Clone, Eq)]
+///
+/// Each text has one representation, so the derived equality is that of the text.
+#[derive(Clone, PartialEq, Eq)]
 pub(crate) enum Name {
-    Inline { len: u8, bytes: [u8; INLINE_BYTES] },
+    Inline(Inline),
     Shared(Arc<str>),
+}
+
+/// The text, padded with zeros, and then its length. It is aligned so that it moves in whole words:
+/// a copy that straddles the stores before it stalls the processor.
+#[derive(Clone, Copy, Eq)]
+#[repr(align(8))]
+pub(crate) struct Inline([u8; INLINE_BYTES + 1]);
+
+impl PartialEq for Inline {
+    /// In pieces that are compared in registers, without a call.
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.0[..32] == other.0[..32] && self.0[32..] == other.0[32..]
+    }
 }
 
 impl Name {
     /// A name that no text can spell, because it is not UTF-8. It reads as `other`.
-    pub(crate) const OTHER: Self = Self::Inline { len: 1, bytes: [0xff; INLINE_BYTES] };
+    pub(crate) const OTHER: Self = {
+        let mut bytes = [0; INLINE_BYTES + 1];
+        (bytes[0], bytes[INLINE_BYTES]) = (0xff, 1);
+        Self::Inline(Inline(bytes))
+    };
 
     #[inline]
     pub(crate) fn new(text: &str) -> Self {
         if text.len() > INLINE_BYTES {
             return Self::long(text);
         }
-        let mut bytes = [0; INLINE_BYTES];
-        bytes[..text.len()].copy_from_slice(text.as_bytes());
-        Self::Inline { len: text.len() as u8, bytes }
+        let mut words = [0, 0, 0, 0, (text.len() as u64) << 56];
+        // Built in registers, for the same reason as the alignment.
+        let (whole, rest) = text.as_bytes().split_at(text.len() / 8 * 8);
+        let rest = rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+        for (index, word) in words.iter_mut().enumerate() {
+            *word |= match whole.get(8 * index..).map(<[u8]>::first_chunk) {
+                Some(Some(&chunk)) => u64::from_le_bytes(chunk),
+                Some(None) => rest,
+                None => 0,
+            };
+        }
+        let mut bytes = [0; INLINE_BYTES + 1];
+        bytes
+            .chunks_exact_mut(8)
+            .zip(words)
+            .for_each(|(chunk, word)| chunk.copy_from_slice(&word.to_le_bytes()));
+        Self::Inline(Inline(bytes))
     }
 
     /// An overlong text keeps its start and a 128-bit digest under a secret key.
@@ -49,28 +83,13 @@ impl Name {
     #[inline]
     fn as_bytes(&self) -> &[u8] {
         match self {
-            Self::Inline { len, bytes } => &bytes[..usize::from(*len)],
+            Self::Inline(Inline(bytes)) => &bytes[..usize::from(bytes[INLINE_BYTES])],
             Self::Shared(text) => text.as_bytes(),
         }
     }
 
     pub(crate) fn as_str(&self) -> &str {
         std::str::from_utf8(self.as_bytes()).unwrap_or("other")
-    }
-}
-
-/// Each text has one representation, padded with zeros.
-impl PartialEq for Name {
-    #[inline]
-    fn eq(&self, other: &Self) -> bool {
-        match (self, other) {
-            // Pieces of up to 32 bytes are compared in registers, without a call.
-            (Self::Inline { len, bytes }, Self::Inline { len: other_len, bytes: other }) => {
-                len == other_len && bytes[..32] == other[..32] && bytes[32..] == other[32..]
-            }
-            (Self::Shared(text), Self::Shared(other)) => text == other,
-            _ => false,
-        }
     }
 }
 
@@ -93,8 +112,8 @@ mod tests {
 
     #[test]
     fn names_up_to_the_limit_keep_their_text() {
-        for len in [0, 1, INLINE_BYTES, INLINE_BYTES + 1, MAX_BYTES] {
-            let text = "x".repeat(len);
+        for len in 0..=MAX_BYTES {
+            let text: String = ('a'..='z').cycle().take(len).collect();
             assert_eq!(Name::new(&text).as_str(), text);
         }
         assert_ne!(Name::new("a"), Name::new("a\0"));

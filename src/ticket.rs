@@ -73,7 +73,7 @@ impl<T> IndexMut<Class> for PerClass<T> {
 ///
 /// A ticket is trusted: fill it from what your authentication established, not from what the
 /// client claims. No value on it causes an error or a panic. Making one allocates nothing while
-/// each name is at most 38 bytes long.
+/// each name is at most 39 bytes long.
 ///
 /// ```
 /// use tower_fair_admission::{Class, Ticket};

@@ -35,7 +35,7 @@ fn bars(report: &Report, file: &Path, title: &str, measure: Measure) -> Result<(
     let values =
         report.rows.iter().flat_map(|row| row.outcomes.iter().map(|outcome| measure(row, outcome)));
     // The space above the bars is for the legend.
-    let top = values.fold(0.001, f64::max) * 1.3;
+    let top = values.fold(0.001, f64::max) * 1.45;
     let canvas = SVGBackend::new(file, (900, 420)).into_drawing_area();
     canvas.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&canvas)

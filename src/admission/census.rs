@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::fair_shares::Claims;
 use super::partition::Partition;
 use super::roster::Roster;
 use super::snapshot::{OverrideSnapshot, PartitionSnapshot, Snapshot, TenantSnapshot};
@@ -60,16 +61,17 @@ impl Partition {
                 scheduler.recent_rejections().map(|(name, count)| (name.clone(), count)).collect(),
             )
         });
-        snapshot.top_tenants = self.top_tenants(rejections);
+        snapshot.top_tenants = self.top_tenants(rejections, snapshot.ceiling);
         snapshot
     }
 
-    fn top_tenants(&self, mut rejections: NameMap<u64>) -> Vec<TenantSnapshot> {
+    fn top_tenants(&self, mut rejections: NameMap<u64>, ceiling: usize) -> Vec<TenantSnapshot> {
         let (mut cursor, mut reports) = (Cursor::default(), Vec::new());
-        let (mut rows, mut totals) = (Vec::new(), Totals::default());
+        let (mut rows, mut claims, mut usage) = (Vec::new(), Claims::default(), 0.0);
         while self.locked(|state, _| state.scheduler.report_step(&mut cursor, &mut reports)) {
             for report in reports.drain(..) {
-                totals.add(&report);
+                claims.add(&report);
+                usage += report.usage;
                 rows.push(Row { rejections: rejections.remove(&report.name).unwrap_or(0), report });
             }
             keep_top(&mut rows);
@@ -88,9 +90,10 @@ impl Partition {
                 .then(by_usage)
                 .then_with(|| a.report.name.as_str().cmp(b.report.name.as_str()))
         });
+        let mut fair_share = claims.allocate(ceiling);
         let tenant = |Row { report, rejections }| TenantSnapshot {
-            recent_share: if totals.usage > 0.0 { report.usage / totals.usage } else { 0.0 },
-            fair_share: totals.fair_share(&report),
+            recent_share: if usage > 0.0 { report.usage / usage } else { 0.0 },
+            fair_share: fair_share(&report),
             name: report.name,
             in_flight: report.in_flight,
             queued: report.queued,
@@ -104,41 +107,6 @@ impl Partition {
 struct Row {
     report: TenantReport,
     rejections: u64,
-}
-
-/// Sums over all tenants. Weights are those of tenants with live requests, and of their groups.
-#[derive(Default)]
-struct Totals {
-    usage: f64,
-    weight: f64,
-    weight_in_group: NameMap<f64>,
-}
-
-impl Totals {
-    fn add(&mut self, report: &TenantReport) {
-        self.usage += report.usage;
-        match &report.group {
-            _ if !report.is_live() => {}
-            None => self.weight += report.weight,
-            Some((group, weight)) => {
-                let members = self.weight_in_group.entry(group.clone()).or_insert_with(|| {
-                    self.weight += weight;
-                    0.0
-                });
-                *members += report.weight;
-            }
-        }
-    }
-
-    fn fair_share(&self, report: &TenantReport) -> f64 {
-        match &report.group {
-            _ if !report.is_live() => 0.0,
-            None => report.weight / self.weight,
-            Some((group, weight)) => {
-                weight / self.weight * report.weight / self.weight_in_group[group]
-            }
-        }
-    }
 }
 
 /// Keeps the tenants that are among the top by any measure, and above zero in it.

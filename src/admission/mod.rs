@@ -2,6 +2,7 @@
 
 mod acquire;
 mod census;
+mod fair_shares;
 mod feed;
 mod partition;
 mod permit;

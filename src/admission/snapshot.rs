@@ -185,8 +185,8 @@ impl TenantSnapshot {
         self.recent_share
     }
 
-    /// The part that its weight entitles it to among the tenants with requests in flight or queued,
-    /// were they all busy in one class and profile. Zero if it has none itself.
+    /// Its part of the slots, were they shared out by weight among the requests now in flight and
+    /// queued. Classes, profiles and caps are left out.
     pub fn fair_share(&self) -> f64 {
         self.fair_share
     }

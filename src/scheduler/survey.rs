@@ -47,10 +47,6 @@ impl TenantReport {
             mean_wait: Duration::ZERO,
         }
     }
-
-    pub(crate) fn is_live(&self) -> bool {
-        self.in_flight + self.queued > 0
-    }
 }
 
 impl Scheduler {

@@ -216,20 +216,18 @@ fn a_block_reaches_new_partitions_and_evicts_only_if_asked() {
 }
 
 #[test]
-fn the_snapshot_gives_each_live_tenant_its_fair_share() {
-    let mut line = Line::new(policy(9).group("g", 3.0));
+fn the_snapshot_gives_each_tenant_its_fair_share_of_what_is_asked_for() {
+    let mut line = Line::new(policy(20).group("g", 3.0));
     drop(line.admission.try_acquire(Ticket::new("gone")));
-    [
-        Ticket::new("a").group("g").weight(2.0),
-        Ticket::new("b").group("g"),
-        Ticket::new("c").weight(2.0),
-    ]
-    .into_iter()
-    .for_each(|ticket| line.send(1, ticket));
+    line.send(40, Ticket::new("heavy member").group("g").weight(2.0));
+    line.send(30, Ticket::new("light member").group("g"));
+    line.send(20, Ticket::new("loner").weight(2.0));
+    line.send(3, Ticket::new("modest member").group("g").weight(9.0));
+    line.send(5, Ticket::new("modest").weight(9.0));
     let snapshot = line.admission.snapshot();
-    for (tenant, expected) in
-        snapshot.partitions()[0].top_tenants().iter().zip([0.4, 0.2, 0.4, 0.0])
-    {
+    let tenants = snapshot.partitions()[0].top_tenants();
+    assert_eq!(tenants.len(), 6);
+    for (tenant, expected) in tenants.iter().zip([0.2, 0.1, 0.3, 0.25, 0.15, 0.0]) {
         assert_near(tenant.fair_share(), expected, 1e-9);
     }
 }
