@@ -30,12 +30,15 @@
 //! | set weights, queue limits and timeouts | [`PolicyBuilder`] |
 //! | share by tokens or rows instead of time | [`Charge::Cost`], [`Permit::settle`], [`Meter`] |
 //! | move the ceiling while running | [`Admission::with_feed`], [`Admission::reconfigure`] |
+//! | find the ceiling automatically | [`capacity`] |
 //! | see who is flooding | [`Admission::snapshot`] |
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
 
 mod admission;
+pub mod capacity;
+mod decision;
 #[cfg(feature = "http")]
 mod http;
 mod layer;
@@ -59,7 +62,7 @@ pub use crate::http::{
     ExtensionExtractor, HeaderExtractor, HttpAdmission, HttpAdmissionLayer, HttpResponseFuture,
     Refund, ResponseBody,
 };
-pub use crate::layer::{Extractor, FairAdmission, FairAdmissionLayer, OnResponse, ResponseFuture};
+pub use crate::layer::{Extractor, FairAdmission, FairAdmissionLayer, OnResult, ResponseFuture};
 pub use crate::policy::{
     Charge, Fallback, Override, PartitionPolicy, Policy, PolicyBuilder, PolicyError, ProfilePolicy,
     TenantPolicy,

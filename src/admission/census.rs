@@ -52,6 +52,7 @@ impl Partition {
                 adaptive_ceiling: last.map(|last| last.ceiling),
                 adaptive_ceiling_age: last
                     .map(|last| sync::now().saturating_duration_since(last.at)),
+                decision: state.decision,
                 classes: scheduler.classes(),
                 tracked_tenants: scheduler.tracked_tenants(),
                 top_tenants: Vec::new(),

@@ -12,7 +12,9 @@ mod revocation;
 mod roster;
 mod routes;
 mod snapshot;
+mod stopwatch;
 mod sync;
+mod tap;
 mod timer;
 
 use std::fmt;
@@ -29,6 +31,8 @@ pub use self::permit::{Meter, Permit, SlotGuard};
 use self::roster::Roster;
 use self::routes::{Route, Routes, Table};
 pub use self::snapshot::{OverrideSnapshot, PartitionSnapshot, Snapshot, TenantSnapshot};
+pub(crate) use self::stopwatch::Timings;
+pub(crate) use self::tap::{ControlTap, Levels};
 use crate::name::Name;
 use crate::policy::{Override, Policy, PolicyError, Rules};
 use crate::rejection::{Reason, Rejection, Verdict};

@@ -9,8 +9,10 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::feed::{Following, Watcher};
+use super::stopwatch::Stopwatch;
 use super::sync::{self, Mutex, MutexGuard};
 use super::timer::Timers;
+use crate::decision::Decision;
 use crate::name::Name;
 use crate::policy::{Limits, Rules};
 use crate::rejection::{Rejection, Verdict};
@@ -22,6 +24,7 @@ pub(super) struct Partition {
     pub(super) series: PartitionSeries,
     /// The instant that is `Time::ZERO`.
     pub(super) origin: Instant,
+    pub(super) stopwatch: Stopwatch,
     state: Mutex<State>,
     drained: Notify,
     /// Waiting requests need revisions even after the last `Admission` is gone.
@@ -33,6 +36,8 @@ pub(super) struct State {
     pub(super) wakers: Wakers,
     pub(super) timers: Timers,
     pub(super) following: Following,
+    /// The latest, while a controller runs.
+    pub(super) decision: Option<Decision>,
     named_series: Option<Arc<NamedSeries>>,
     drain_is_awaited: bool,
 }
@@ -79,6 +84,7 @@ impl Partition {
             wakers: Wakers::default(),
             timers: Timers::default(),
             following: Following::default(),
+            decision: None,
             named_series: series.named(rules).map(Arc::new),
             drain_is_awaited: false,
         };
@@ -86,6 +92,7 @@ impl Partition {
             name: Arc::new(name.clone()),
             series,
             origin: sync::now(),
+            stopwatch: Stopwatch::new(),
             state: Mutex::new(state),
             drained: Notify::new(),
             _watcher: watcher,

@@ -1,10 +1,12 @@
 //! What a running request holds: the permit, its meter, and guards on its slot.
 
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 
 use super::partition::Partition;
+use super::stopwatch::Ending;
 use crate::rejection::Rejection;
 use crate::scheduler::{Events, Outcome, RequestId, RequestRef, Scheduler};
 
@@ -16,11 +18,36 @@ struct Hold {
     outcome: Option<Outcome>,
     /// Only a permit that can be revoked leaves one.
     may_have_waker: bool,
+    /// Whether the stopwatch may still be running for it.
+    is_timed: AtomicBool,
+    /// What letting go means to the stopwatch.
+    ending: Ending,
+}
+
+impl Hold {
+    #[inline]
+    fn new(partition: Arc<Partition>, request: RequestRef) -> Self {
+        let (is_timed, ending) = (AtomicBool::new(false), Ending::Responded);
+        Self { partition, request, outcome: None, may_have_waker: false, is_timed, ending }
+    }
+
+    #[inline]
+    fn stop_timing(&self, ending: Ending) {
+        if self.is_timed.load(Relaxed) {
+            self.is_timed.store(false, Relaxed);
+            self.partition.stopwatch.stop(self.request, ending);
+        }
+    }
 }
 
 impl Drop for Hold {
     #[inline]
     fn drop(&mut self) {
+        self.stop_timing(if self.outcome == Some(Outcome::Refunded) {
+            Ending::Void
+        } else {
+            self.ending
+        });
         let _waker = self.partition.operate(|state, events| {
             if let Some(outcome) = self.outcome {
                 state.scheduler.conclude(self.request.id, outcome, events);
@@ -56,14 +83,13 @@ pub struct Permit {
 impl Permit {
     #[inline]
     pub(super) fn new(partition: Arc<Partition>, request: RequestRef) -> Self {
-        Self {
-            hold: Some(Hold {
-                partition,
-                request,
-                outcome: None,
-                may_have_waker: request.revocable,
-            }),
+        let mut hold = Hold::new(partition, request);
+        hold.may_have_waker = request.revocable;
+        if hold.partition.stopwatch.is_on() {
+            hold.partition.stopwatch.start(request);
+            hold.is_timed = AtomicBool::new(true);
         }
+        Self { hold: Some(hold) }
     }
 
     pub(super) fn exempt() -> Self {
@@ -79,7 +105,7 @@ impl Permit {
     /// Erases the provisional charge, and frees the slot. For a request that did no work.
     /// Under [`Charge::SlotTime`](crate::Charge::SlotTime), the time already held stays charged.
     pub fn refund(mut self) {
-        self.refund_on_drop(true);
+        self.conclude_on_drop(Some(Outcome::Refunded));
     }
 
     /// A handle that meters, settles or refunds this request without owning its slot.
@@ -91,9 +117,20 @@ impl Permit {
 
     /// Says that the response has begun, or gone on. From the first call the request cannot be
     /// [preempted](crate::PolicyBuilder::preemption), and the [idle timeout](crate::PolicyBuilder::idle_timeout)
-    /// runs; each later call, and each [`Meter::add`], restarts it. The HTTP layer does this for you.
+    /// runs; each later call, and each [`Meter::add`], restarts it. The first call also ends the latency
+    /// that a [controller](crate::capacity) sees, which otherwise ends with the permit. The HTTP layer
+    /// does this for you.
     #[inline]
     pub fn progress(&self) {
+        if let Some(hold) = &self.hold {
+            hold.stop_timing(Ending::Responded);
+        }
+        self.stay_alive();
+    }
+
+    /// Progress that does not end the latency: a stream's head often comes before any work is done.
+    #[inline]
+    pub(crate) fn stay_alive(&self) {
         if let Some(hold) = self.revocable() {
             hold.partition.progress(hold.request.id);
         }
@@ -120,10 +157,25 @@ impl Permit {
         self.hold.as_ref().filter(|hold| hold.request.revocable)
     }
 
-    /// For the time between admission and the start of the work.
+    /// Until `begin_work`, dropping the permit refunds it.
     #[inline]
-    pub(crate) fn refund_on_drop(&mut self, refund: bool) {
-        self.conclude_on_drop(refund.then_some(Outcome::Refunded));
+    pub(crate) fn await_work(&mut self) {
+        self.conclude_on_drop(Some(Outcome::Refunded));
+    }
+
+    /// From now on, dropping the permit without `progress` or `finish` means that no answer came.
+    #[inline]
+    pub(crate) fn begin_work(&mut self) {
+        if let Some(hold) = &mut self.hold {
+            (hold.outcome, hold.ending) = (None, Ending::Unanswered);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn finish(mut self) {
+        if let Some(hold) = &mut self.hold {
+            hold.ending = Ending::Responded;
+        }
     }
 
     #[inline]
@@ -168,7 +220,23 @@ impl Meter {
 
     /// As [`Permit::refund`], but the slot stays held.
     pub fn refund(&self) {
+        self.stop_timing(Ending::Void);
         self.report(|scheduler, id, events| scheduler.conclude(id, Outcome::Refunded, events));
+    }
+
+    /// Tells the partition's [controller](crate::capacity) that the backend timed out on this request,
+    /// or refused it for lack of room. It changes no charge. Call it before the response's first frame,
+    /// and before any refund; and only for faults that a tenant cannot cause on purpose.
+    pub fn overloaded(&self) {
+        self.stop_timing(Ending::Overloaded);
+    }
+
+    fn stop_timing(&self, ending: Ending) {
+        let Some((partition, request)) = &self.target else { return };
+        if let Some(partition) = partition.upgrade().filter(|partition| partition.stopwatch.is_on())
+        {
+            partition.stopwatch.stop(*request, ending);
+        }
     }
 
     /// Keeps the slot until the guard is dropped too, for work that outlives its request: a
@@ -180,9 +248,7 @@ impl Meter {
         let held = partition.locked(|state, _| {
             state.scheduler.resolve(request).is_some_and(|id| state.scheduler.hold(id))
         });
-        held.then(|| SlotGuard {
-            _hold: Hold { partition, request, outcome: None, may_have_waker: false },
-        })
+        held.then(|| SlotGuard { _hold: Hold::new(partition, request) })
     }
 
     fn report(&self, report: impl FnOnce(&mut Scheduler, RequestId, &mut Events)) {

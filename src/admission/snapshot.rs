@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::decision::Decision;
 use crate::name::Name;
 use crate::revision::FeedState;
 use crate::scheduler::Occupancy;
@@ -73,6 +74,7 @@ pub struct PartitionSnapshot {
     pub(super) feed_state: Option<FeedState>,
     pub(super) adaptive_ceiling: Option<usize>,
     pub(super) adaptive_ceiling_age: Option<Duration>,
+    pub(super) decision: Option<Decision>,
     pub(super) classes: PerClass<Occupancy>,
     pub(super) tracked_tenants: usize,
     pub(super) top_tenants: Vec<TenantSnapshot>,
@@ -117,6 +119,11 @@ impl PartitionSnapshot {
     /// How long ago that ceiling was set.
     pub fn adaptive_ceiling_age(&self) -> Option<Duration> {
         self.adaptive_ceiling_age
+    }
+
+    /// What the partition's [controller](crate::capacity) last decided, and why, while one runs.
+    pub fn decision(&self) -> Option<Decision> {
+        self.decision
     }
 
     /// Requests that hold a slot.

@@ -67,9 +67,10 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
                 // A consumer need not poll again after trailers, or once `is_end_stream` is true.
                 let more_to_come =
                     matches!(&frame, Some(Ok(frame)) if frame.is_data()) && !body.is_end_stream();
-                match permit {
-                    Some(permit) if more_to_come => permit.progress(),
-                    _ => *permit = None,
+                match permit.take_if(|_| !more_to_come) {
+                    Some(ended) if !matches!(frame, Some(Err(_))) => ended.finish(),
+                    Some(_failed) => {}
+                    None => permit.iter().for_each(Permit::progress),
                 }
                 Poll::Ready(frame.map(|frame| frame.map_err(Into::into)))
             }

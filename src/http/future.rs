@@ -13,8 +13,7 @@ use tower::Service;
 use super::grpc::Grpc;
 use super::layer::Options;
 use super::{Refund, ResponseBody, problem};
-use crate::admission::Permit;
-use crate::layer::{Call, Failure, OnResponse, Served};
+use crate::layer::{Call, Failure, OnResult, Served};
 use crate::rejection::Rejection;
 
 pin_project! {
@@ -48,7 +47,7 @@ impl<S: Service<R>, R, H> HttpResponseFuture<S, R, H> {
 impl<S, H, RequestBody, InnerBody> Future for HttpResponseFuture<S, Request<RequestBody>, H>
 where
     S: Service<Request<RequestBody>, Response = Response<InnerBody>>,
-    H: OnResponse<Response<InnerBody>>,
+    H: OnResult<Response<InnerBody>, S::Error>,
     InnerBody: Body,
 {
     type Output = Result<Response<ResponseBody<InnerBody>>, S::Error>;
@@ -65,7 +64,13 @@ where
                     permit.meter().refund();
                 }
                 let keep_slot = !*this.release_at_head && !response.body().is_end_stream();
-                let permit = keep_slot.then_some(permit).inspect(Permit::progress);
+                let permit = if keep_slot {
+                    permit.stay_alive();
+                    Some(permit)
+                } else {
+                    permit.finish();
+                    None
+                };
                 Ok(response.map(|body| ResponseBody::inner(body, permit)))
             }
             Err(Failure::Rejected(rejection)) => Ok(reject(rejection, *this.grpc, options)),

@@ -9,7 +9,7 @@ use tower::Service;
 
 use super::grpc::Grpc;
 use super::{HttpAdmissionLayer, HttpResponseFuture, ResponseBody};
-use crate::layer::{Call, Extractor, OnResponse};
+use crate::layer::{Call, Extractor, OnResult};
 
 /// An HTTP service whose requests are admitted fairly. See [`HttpAdmissionLayer`].
 #[derive(Clone)]
@@ -22,7 +22,7 @@ impl<S, E, H, RequestBody, InnerBody> Service<Request<RequestBody>> for HttpAdmi
 where
     S: Service<Request<RequestBody>, Response = Response<InnerBody>> + Clone,
     E: Extractor<Request<RequestBody>>,
-    H: OnResponse<Response<InnerBody>> + Clone,
+    H: OnResult<Response<InnerBody>, S::Error> + Clone,
     InnerBody: Body,
 {
     type Response = Response<ResponseBody<InnerBody>>;

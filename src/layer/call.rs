@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use pin_project_lite::pin_project;
 use tower::Service;
 
-use super::{FairAdmissionLayer, OnResponse};
+use super::{FairAdmissionLayer, OnResult};
 use crate::admission::{Pending, Permit};
 use crate::rejection::Rejection;
 use crate::ticket::Ticket;
@@ -79,14 +79,14 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
         prepare: impl FnOnce(&mut Request, &Permit),
     ) -> Poll<Finished<S::Response, S::Error>>
     where
-        H: OnResponse<S::Response>,
+        H: OnResult<S::Response, S::Error>,
     {
         const COMPLETED: &str = "future polled after completion";
         let mut this = self.project();
         if let Slot::Pending(pending) = this.slot {
             match ready!(pending.poll(cx.waker())) {
                 Ok(mut permit) => {
-                    permit.refund_on_drop(true);
+                    permit.await_work();
                     *this.slot = Slot::Held(Some(permit));
                 }
                 Err(rejection) => {
@@ -107,7 +107,7 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
                     break 'result Err(Failure::Inner(error));
                 }
                 let mut request = request.take().expect(COMPLETED);
-                permit.refund_on_drop(false);
+                permit.begin_work();
                 prepare(&mut request, permit);
                 let future = service.call(request);
                 this.inner.set(Inner::Called { future });
@@ -115,12 +115,12 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
             let InnerProjection::Called { future } = this.inner.as_mut().project() else {
                 panic!("{COMPLETED}")
             };
-            ready!(future.poll(cx)).map_err(Failure::Inner)
+            let result = ready!(future.poll(cx));
+            this.hook.on_result(&result, permit);
+            result.map_err(Failure::Inner)
         };
         this.inner.set(Inner::Done);
         let permit = held.take().expect(COMPLETED);
-        let response = result?;
-        this.hook.on_response(&response, &permit);
-        Poll::Ready(Ok(Served { response, permit }))
+        Poll::Ready(result.map(|response| Served { response, permit }))
     }
 }

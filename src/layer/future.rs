@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use pin_project_lite::pin_project;
 use tower::{BoxError, Service};
 
-use super::OnResponse;
+use super::OnResult;
 use super::call::{Call, Failure, Served};
 
 pin_project! {
@@ -34,7 +34,7 @@ impl<S, Request, H> Future for ResponseFuture<S, Request, H>
 where
     S: Service<Request>,
     S::Error: Into<BoxError>,
-    H: OnResponse<S::Response>,
+    H: OnResult<S::Response, S::Error>,
 {
     type Output = Result<S::Response, BoxError>;
 
@@ -42,7 +42,7 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         Poll::Ready(match ready!(self.project().call.poll(cx, |_, _| {})) {
             Ok(Served { response, permit }) => {
-                drop(permit);
+                permit.finish();
                 Ok(response)
             }
             Err(Failure::Rejected(rejection)) => Err(rejection.into()),

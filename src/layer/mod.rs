@@ -14,7 +14,7 @@ use tower_layer::Layer;
 pub(crate) use self::call::{Call, Failure, Served};
 pub use self::extract::Extractor;
 pub use self::future::ResponseFuture;
-pub use self::hook::OnResponse;
+pub use self::hook::OnResult;
 pub use self::service::FairAdmission;
 use crate::admission::{Admission, Meter};
 
@@ -56,15 +56,22 @@ impl<E> FairAdmissionLayer<E> {
         Self { admission, extractor, hook: () }
     }
 
-    /// Calls `hook` with each response, before the slot is freed, to settle or refund the request.
+    /// Calls `hook` with each response or error of the inner service, before the slot is freed: to
+    /// settle or refund the request, or to mark it as [overloaded](Meter::overloaded).
     ///
     /// ```
     /// # use tower_fair_admission::{Admission, FairAdmissionLayer, Policy, Ticket};
+    /// use std::io::{self, ErrorKind};
+    ///
     /// # let admission = Admission::new(Policy::builder().capacity(8).build().unwrap());
     /// let layer = FairAdmissionLayer::new(admission, |tenant: &String| Ticket::new(tenant))
-    ///     .on_response(|rows: &Vec<u32>, meter| meter.settle(rows.len() as u64));
+    ///     .on_result(|result: &io::Result<Vec<u32>>, meter| match result {
+    ///         Ok(rows) => meter.settle(rows.len() as u64),
+    ///         Err(error) if error.kind() == ErrorKind::TimedOut => meter.overloaded(),
+    ///         Err(_) => meter.refund(),
+    ///     });
     /// ```
-    pub fn on_response<Response, H: Fn(&Response, &Meter)>(
+    pub fn on_result<Response, Error, H: Fn(&Result<Response, Error>, &Meter)>(
         self,
         hook: H,
     ) -> FairAdmissionLayer<E, H> {

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use tower::{BoxError, Service};
 
 use super::call::Call;
-use super::{Extractor, FairAdmissionLayer, OnResponse, ResponseFuture};
+use super::{Extractor, FairAdmissionLayer, OnResult, ResponseFuture};
 
 /// A service whose requests are admitted fairly. See [`FairAdmissionLayer`].
 #[derive(Clone)]
@@ -20,7 +20,7 @@ where
     S: Service<Request> + Clone,
     S::Error: Into<BoxError>,
     E: Extractor<Request>,
-    H: OnResponse<S::Response> + Clone,
+    H: OnResult<S::Response, S::Error> + Clone,
 {
     type Response = S::Response;
     type Error = BoxError;

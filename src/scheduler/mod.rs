@@ -238,6 +238,10 @@ impl Scheduler {
         self.classes
     }
 
+    pub(crate) fn occupancy(&self) -> Occupancy {
+        Occupancy { in_flight: self.in_flight, queued: self.queued }
+    }
+
     pub(crate) fn is_drained(&self) -> bool {
         self.in_flight == 0 && self.queued == 0
     }

@@ -13,7 +13,7 @@ use crate::rejection::Verdict;
 pub(crate) type RequestId = Id<Request>;
 
 /// Refers to a request without owning it, and to nothing once that request has ended.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct RequestRef {
     pub(crate) id: RequestId,
     pub(super) arrival: Time,

@@ -37,6 +37,7 @@ fn partition(partition: &PartitionSnapshot) -> Value {
         "feed_state": feed_state,
         "adaptive_ceiling": partition.adaptive_ceiling(),
         "adaptive_ceiling_age_seconds": partition.adaptive_ceiling_age().map(|age| age.as_secs_f64()),
+        "decision": partition.decision().map(|decision| json!({ "ceiling": decision.ceiling(), "reason": decision.reason() })),
         "in_flight": partition.in_flight(),
         "queued": partition.queued(),
         "tracked_tenants": partition.tracked_tenants(),

@@ -5,7 +5,7 @@ use crate::policy::Override;
 use crate::rejection::Rejection;
 use crate::revision::FeedState;
 
-const TARGET: &str = "tower_fair_admission";
+pub(super) const TARGET: &str = "tower_fair_admission";
 
 pub(crate) fn rejected(rejection: &Rejection) {
     tracing::debug!(

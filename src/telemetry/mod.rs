@@ -3,6 +3,8 @@
 pub(crate) mod log;
 mod named;
 mod names;
+#[cfg(feature = "scrape")]
+pub(crate) mod scrape;
 mod series;
 
 pub(crate) use named::NamedSeries;

@@ -26,7 +26,8 @@ impl Metric {
 }
 
 macro_rules! define {
-    ($($constant:ident = $name:literal, $unit:ident, $description:literal;)*) => {$(
+    ($($(#[$only:meta])? $constant:ident = $name:literal, $unit:ident, $description:literal;)*) => {$(
+        $(#[$only])?
         pub(super) const $constant: Metric =
             Metric { name: concat!("fair_admission_", $name), unit: Unit::$unit, description: $description };
     )*};
@@ -59,4 +60,7 @@ define! {
     ADAPTIVE_CEILING = "adaptive_ceiling", Count, "The last ceiling from the capacity feed, in slots.";
     ADAPTIVE_CEILING_TIMESTAMP = "adaptive_ceiling_timestamp_seconds", Seconds, "When the feed last set the ceiling, in Unix time.";
     CEILING_LAPSED = "ceiling_lapsed", Count, "1 while the feed has no ceiling and the fallback applies.";
+    DECISIONS = "controller_decisions_total", Count, "Decisions that a controller published, by reason.";
+    #[cfg(feature = "scrape")]
+    SCRAPE_FAILURES = "scrape_failures_total", Count, "Scrapes of an engine that gave no report, by cause.";
 }

@@ -6,6 +6,7 @@ use metrics::{Counter, Gauge, Histogram, Label};
 
 use super::named::NamedSeries;
 use super::names;
+use crate::decision::Decision;
 use crate::name::Name;
 use crate::policy::Rules;
 use crate::rejection::Reason;
@@ -176,6 +177,10 @@ impl PartitionSeries {
     /// These series exist only with a feed. Revisions are rare enough to look them up each time.
     pub(crate) fn set_lapsed(&self, lapsed: bool) {
         names::CEILING_LAPSED.gauge(self.scope.with(&[])).set(u8::from(lapsed));
+    }
+
+    pub(crate) fn record_decision(&self, decision: Decision) {
+        names::DECISIONS.counter(self.scope.with(&[("reason", decision.reason())])).increment(1);
     }
 
     /// The age goes out as a timestamp, which stays right without a task to keep it so.

@@ -43,7 +43,7 @@ async fn the_json_has_the_snapshot_and_nothing_can_be_changed() {
         "overrides": [{ "tenant": HOSTILE, "max_in_flight": 2, "expires_in_seconds": null }],
         "partitions": [{
             "name": "default", "draining": false, "observing": false, "capacity": 2, "ceiling": 2,
-            "feed_state": null, "adaptive_ceiling": null, "adaptive_ceiling_age_seconds": null,
+            "feed_state": null, "adaptive_ceiling": null, "adaptive_ceiling_age_seconds": null, "decision": null,
             "in_flight": 2, "queued": 3, "tracked_tenants": 1,
             "classes": { "bulk": none, "default": { "in_flight": 2, "queued": 3 }, "interactive": none, "system": none },
             "top_tenants": [{

@@ -124,8 +124,8 @@ async fn a_panic_in_the_handler_or_the_extractor_frees_everything() {
 #[tokio::test]
 async fn the_hook_settles_from_the_response() {
     let metrics = Metrics::install();
-    let layer =
-        by_name(&admission(policy(1))).on_response(|tokens: &u64, meter| meter.settle(*tokens));
+    let layer = by_name(&admission(policy(1)))
+        .on_result(|tokens: &Result<u64, _>, meter| meter.settle(*tokens.as_ref().unwrap()));
     layer.layer(service_fn(async |_| Ok::<_, Infallible>(42))).oneshot("acme").await.unwrap();
     assert_eq!(metrics.sum("settled_cost_total", &[]), 42.0);
 }

@@ -120,14 +120,7 @@ async fn ceilings_are_reported_and_every_metric_is_described_and_documented() {
     settle().await;
     assert_eq!(gauges(), [8.0, 8.0, 3.0, 1.0]);
 
-    let (text, manual) = (metrics.text(), include_str!("../../docs/metrics.md"));
-    for name in text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
-        assert!(text.contains(&format!("# HELP {name} ")), "{name} has no description");
-        assert!(
-            manual.contains(&format!("`{}`", &name["fair_admission_".len()..])),
-            "{name} is not in the manual"
-        );
-    }
+    metrics.assert_documented();
 }
 
 #[derive(Clone, Default)]

@@ -196,6 +196,17 @@ impl Metrics {
         self.handle.render()
     }
 
+    /// Asserts that every metric so far has a description, and a line in the manual.
+    pub fn assert_documented(&self) {
+        let (text, manual) = (self.text(), include_str!("../../docs/metrics.md"));
+        for name in text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next())
+        {
+            assert!(text.contains(&format!("# HELP {name} ")), "{name} has no description");
+            let short = &name["fair_admission_".len()..];
+            assert!(manual.contains(&format!("`{short}`")), "{name} is not in the manual");
+        }
+    }
+
     #[track_caller]
     pub fn sum(&self, name: &str, labels: &[&str]) -> f64 {
         metric_sum(&self.text(), name, labels)

@@ -1,0 +1,166 @@
+//! Finds the ceiling from what LLM engines report.
+
+mod reports;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use self::reports::Received;
+pub use self::reports::{EngineReport, Engines};
+use super::{Controller, Decision, Observation};
+
+/// Each replica is sent this many more than it can run, so that its batch refills at once.
+const SPARE: f64 = 1.0;
+/// More waiting than this, for each replica, is a queue that belongs in the admission.
+const TOLERATED_WAITING: f64 = 2.0;
+/// The first guess for a replica that gives no limit and has no peers.
+const FIRST_GUESS: f64 = 8.0;
+/// Running requests take more of the KV cache as they go on, so it is not planned to be full.
+const PLANNED_KV_USE: f64 = 0.9;
+
+/// Finds the ceiling of a fleet of LLM engines from their own load reports.
+///
+/// It learns how many requests each replica can run, and publishes the total with one to spare for
+/// each. That keeps the engines full and their queues nearly empty, so that requests wait where the
+/// order is fair. It looks at the reports alone, so its total also suits a ceiling that several
+/// gateways share.
+///
+/// Its reasons are `engines_have_room`, `engines_full`, `engines_queueing` and `replicas_silent`. If
+/// fewer than half of the replicas have a fresh report, it withdraws the ceiling, with the reason
+/// `no_replicas`, `telemetry_stale` or `telemetry_partial`.
+///
+/// ```
+/// use tokio::sync::watch;
+/// use tower_fair_admission::capacity::{EngineController, EngineReport, Engines};
+/// use tower_fair_admission::{Admission, CapacityRevision, PartitionPolicy, Policy};
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let policy = Policy::builder().partition("llama", PartitionPolicy::new(512)).build()?;
+/// let (ceilings, feed) = watch::channel(CapacityRevision::new());
+/// let (admission, engines) = (Admission::with_feed(policy, feed)?, Engines::new());
+/// tokio::spawn(admission.control("llama", EngineController::new(engines.clone()), ceilings)?);
+///
+/// // About once a second, for each replica:
+/// engines.report("gpu-1", EngineReport::new().running(48).waiting(2).kv_cache_use(0.93));
+/// # Ok(()) }
+/// ```
+#[derive(Debug)]
+pub struct EngineController {
+    engines: Engines,
+    max_age: Duration,
+    estimates: BTreeMap<String, Estimate>,
+    /// The part of the total for replicas that are silent, which may be dead or only unreadable.
+    for_silent: f64,
+}
+
+/// How many requests one replica can run.
+#[derive(Clone, Copy, Debug)]
+struct Estimate {
+    slots: f64,
+    as_of: Instant,
+    seconds_without_queue: f64,
+}
+
+impl Estimate {
+    /// It moves towards what the report shows, not by steps from the last ceiling, so that late
+    /// telemetry cannot wind it up. `seconds` is how long the report stands for.
+    fn revise(&mut self, report: EngineReport, seconds: f64) {
+        let (running, waiting) = (report.running as f64, report.waiting as f64);
+        let (shown, seconds_to_follow) = if waiting > 0.0 {
+            self.seconds_without_queue = 0.0;
+            // A short queue comes and goes as requests of different sizes do.
+            (running, if waiting > TOLERATED_WAITING { 1.0 } else { 8.0 })
+        } else {
+            self.seconds_without_queue += seconds;
+            let growth = match report.kv_cache_use {
+                Some(used) => (PLANNED_KV_USE / used.max(f64::EPSILON)).clamp(1.0, 2.0),
+                // Blind, it grows the bolder the longer nothing has had to wait.
+                None => 1.0 + (self.seconds_without_queue / 15.0).powi(2).min(0.5),
+            };
+            // An engine with room says only that it can take at least so many.
+            (self.slots.max(running * growth), 1.0)
+        };
+        self.slots += (shown - self.slots) * (1.0 - (-seconds / seconds_to_follow).exp());
+        self.slots = self.slots.min(report.limit.map_or(f64::MAX, |limit| limit as f64));
+    }
+}
+
+impl EngineController {
+    /// A controller that reads the reports in `engines`.
+    pub fn new(engines: Engines) -> Self {
+        Self {
+            engines,
+            max_age: Duration::from_secs(5),
+            estimates: BTreeMap::new(),
+            for_silent: 0.0,
+        }
+    }
+
+    /// Sets how long a report stays fresh. The default is 5 s; allow for a few missed reports.
+    #[must_use]
+    pub fn max_age(mut self, age: Duration) -> Self {
+        self.max_age = age;
+        self
+    }
+
+    fn mean_slots(&self) -> Option<f64> {
+        let total: f64 = self.estimates.values().map(|estimate| estimate.slots).sum();
+        (!self.estimates.is_empty()).then(|| total / self.estimates.len() as f64)
+    }
+
+    fn learn(&mut self, replica: &str, Received { report, at }: Received, guess: f64) {
+        if let Some(known) = self.estimates.get_mut(replica) {
+            let since_last = at - std::mem::replace(&mut known.as_of, at);
+            return known.revise(report, since_last.as_secs_f64());
+        }
+        // Where the KV cache is reported it is likely to fill long before the limit is reached.
+        let limit = report.limit.filter(|_| report.kv_cache_use.is_none());
+        let slots = limit.map_or(guess, |limit| limit as f64);
+        let mut estimate = Estimate { slots, as_of: at, seconds_without_queue: 0.0 };
+        estimate.revise(report, f64::INFINITY);
+        self.estimates.insert(replica.to_owned(), estimate);
+    }
+}
+
+impl Controller for EngineController {
+    fn step(&mut self, seen: &Observation) -> Decision {
+        let replicas = self.engines.replicas().clone();
+        let is_fresh = |received: &Received| seen.now - received.at <= self.max_age;
+        let fresh: BTreeMap<_, _> = replicas
+            .iter()
+            .filter_map(|(name, received)| Some((name.as_str(), received.filter(is_fresh)?)))
+            .collect();
+
+        // A replica that comes back may have been restarted with other settings.
+        let (guess, known) = (self.mean_slots().unwrap_or(FIRST_GUESS), self.estimates.len());
+        self.estimates.retain(|name, _| fresh.contains_key(name.as_str()));
+        let newly_silent = known - self.estimates.len();
+        match fresh.len() {
+            _ if replicas.is_empty() => return Decision::fallback("no_replicas"),
+            0 => return Decision::fallback("telemetry_stale"),
+            count if 2 * count < replicas.len() => return Decision::fallback("telemetry_partial"),
+            _ => fresh.iter().for_each(|(name, &received)| self.learn(name, received, guess)),
+        }
+
+        let (count, silent) = (fresh.len() as f64, (replicas.len() - fresh.len()) as f64);
+        let each = self.mean_slots().unwrap_or(guess) + SPARE;
+        let waiting = fresh.values().map(|received| received.report.waiting as f64).sum::<f64>();
+        // If the silent ones are dead, their part shows up in the queues of the others.
+        let pull = match waiting {
+            0.0 => silent * each / 10.0,
+            _ => (TOLERATED_WAITING * count - waiting).min(0.0) / 2.0,
+        };
+        let change = newly_silent as f64 * each + pull * seen.elapsed.as_secs_f64().min(1.0);
+        self.for_silent = (self.for_silent + change).clamp(0.0, silent * each);
+
+        let reason = match waiting {
+            _ if silent > 0.0 => "replicas_silent",
+            0.0 => "engines_have_room",
+            _ if waiting > TOLERATED_WAITING * count => "engines_queueing",
+            _ => "engines_full",
+        };
+        Decision::new((count * each + self.for_silent).round() as usize, reason)
+    }
+}
