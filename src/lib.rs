@@ -42,6 +42,8 @@ mod decision;
 #[cfg(feature = "http")]
 mod http;
 mod layer;
+#[cfg(feature = "llm")]
+pub mod llm;
 mod name;
 mod policy;
 mod rejection;

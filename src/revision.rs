@@ -71,7 +71,7 @@ impl CapacityRevision {
         self.ceilings.get(&Name::new(partition.as_ref())).map(|entry| entry.ceiling)
     }
 
-    fn publish(&mut self, partition: &str, ceiling: usize, expiry: Option<Instant>) {
+    pub(crate) fn publish(&mut self, partition: &str, ceiling: usize, expiry: Option<Instant>) {
         let entry = Published { ceiling, at: Instant::now(), expiry };
         self.ceilings.insert(Name::new(partition), entry);
     }

@@ -1,12 +1,16 @@
 //! The loop that steps a controller and publishes its decisions.
 
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use pin_project_lite::pin_project;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, Sleep, sleep};
 
 use super::{Controller, Observation};
-use crate::admission::{Admission, ControlTap};
+use crate::admission::{Admission, ControlTap, Timings};
 use crate::decision::Decision;
 use crate::policy::PolicyError;
 use crate::revision::CapacityRevision;
@@ -20,74 +24,120 @@ const LIFETIME_IN_REFRESHES: u32 = 5;
 impl Admission {
     /// Makes the future that runs `controller` for one partition; spawn it. The first step is taken
     /// now. Controllers of other partitions can publish on clones of `ceilings`.
-    ///
-    /// The future completes when the partition is gone: removed from the policy and drained, or
-    /// dropped with the admission. Requests never wake it. See [`capacity`](crate::capacity).
+    /// See [`capacity`](crate::capacity).
     ///
     /// # Errors
     ///
     /// If the admission has no feed, or the policy does not declare the partition.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future stops the controller. Its last ceiling lapses after five seconds, or five
-    /// steps if that is longer, and no other partition is affected.
-    pub fn control<C: Controller, N: AsRef<str>>(
+    pub fn control<C: Controller>(
         &self,
-        partition: N,
+        partition: impl AsRef<str>,
         controller: C,
         ceilings: watch::Sender<CapacityRevision>,
-    ) -> Result<impl Future<Output = ()> + use<C, N>, PolicyError> {
-        let tap = ControlTap::new(self.tap(partition.as_ref())?);
-        let mut last = (Instant::now(), tap.read().map(|(_, timings)| timings).unwrap_or_default());
-        let mut publisher =
-            Publisher { partition: partition.as_ref().to_owned(), ceilings, published: None };
-        let mut controller = controller;
-        let mut step = move || {
-            let (now, (levels, timings)) = (Instant::now(), tap.read()?);
-            let (then, earlier) = std::mem::replace(&mut last, (now, timings));
-            let seen =
-                Observation { now, elapsed: now - then, levels, timings: timings.since(earlier) };
-            let decision = controller.step(&seen);
-            let interval = controller.interval().max(LEAST_INTERVAL);
-            if publisher.publish_if_due(decision, now, interval) {
-                tap.record(decision);
-            }
-            Some(interval)
+    ) -> Result<ControlLoop<C>, PolicyError> {
+        let partition = partition.as_ref().to_owned();
+        let tap = ControlTap::new(self.tap(&partition)?);
+        let timings = tap.read().map(|(_, timings)| timings).unwrap_or_default();
+        let mut stepper = Stepper {
+            partition,
+            controller,
+            tap,
+            ceilings,
+            stepped: Instant::now(),
+            timings,
+            published: None,
         };
-        let mut next = step();
-        Ok(async move {
-            while let Some(interval) = next {
-                sleep(interval).await;
-                next = step();
-            }
-        })
+        Ok(ControlLoop { interval: stepper.step(), stepper, sleep: None })
     }
 }
 
-struct Publisher {
+pin_project! {
+    /// Steps a controller on its tick. Made by [`Admission::control`].
+    ///
+    /// It completes when the partition is gone: removed from the policy and drained, or dropped with
+    /// the admission. Requests never wake it.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it stops the controller. Its last ceiling lapses within five seconds, or five steps if
+    /// that is longer, and no other partition is affected.
+    #[must_use = "spawn it, or the controller takes no further step"]
+    pub struct ControlLoop<C> {
+        stepper: Stepper<C>,
+        interval: Option<Duration>,
+        // Made when first polled, since it needs a runtime.
+        #[pin]
+        sleep: Option<Sleep>,
+    }
+}
+
+impl<C: Controller> Future for ControlLoop<C> {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let mut this = self.project();
+        loop {
+            if let Some(sleep) = this.sleep.as_mut().as_pin_mut() {
+                ready!(sleep.poll(cx));
+                *this.interval = this.stepper.step();
+            }
+            let Some(interval) = *this.interval else { return Poll::Ready(()) };
+            this.sleep.set(Some(sleep(interval)));
+        }
+    }
+}
+
+impl<C> fmt::Debug for ControlLoop<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ControlLoop")
+            .field("partition", &self.stepper.partition)
+            .finish_non_exhaustive()
+    }
+}
+
+struct Stepper<C> {
     partition: String,
+    controller: C,
+    tap: ControlTap,
     ceilings: watch::Sender<CapacityRevision>,
+    /// These two are as of the last step.
+    stepped: Instant,
+    timings: Timings,
     published: Option<(Decision, Instant)>,
 }
 
-impl Publisher {
-    fn publish_if_due(&mut self, decision: Decision, now: Instant, interval: Duration) -> bool {
+impl<C: Controller> Stepper<C> {
+    /// Returns the time until the next step, or `None` if the partition is gone.
+    fn step(&mut self) -> Option<Duration> {
+        let (now, (levels, timings)) = (Instant::now(), self.tap.read()?);
+        let seen = Observation {
+            now,
+            elapsed: now - self.stepped,
+            levels,
+            timings: timings.since(self.timings),
+        };
+        (self.stepped, self.timings) = (now, timings);
+        let decision = self.controller.step(&seen);
+        let interval = self.controller.interval().max(LEAST_INTERVAL);
+
         let is_current = |(last, at): (Decision, Instant)| {
             last == decision && (now - at).saturating_add(interval) <= REFRESH
         };
-        if self.published.is_some_and(is_current) {
-            return false;
+        if !self.published.is_some_and(is_current) {
+            self.published = Some((decision, now));
+            self.publish(
+                decision,
+                now.checked_add(interval.max(REFRESH).saturating_mul(LIFETIME_IN_REFRESHES)),
+            );
         }
-        self.published = Some((decision, now));
-        let expiry = now.checked_add(interval.max(REFRESH).saturating_mul(LIFETIME_IN_REFRESHES));
-        self.ceilings.send_modify(|revision| match (decision.ceiling(), expiry) {
-            (Some(ceiling), Some(expiry)) => {
-                revision.set_ceiling_until(&self.partition, ceiling, expiry)
-            }
-            (Some(ceiling), None) => revision.set_ceiling(&self.partition, ceiling),
-            (None, _) => revision.remove_ceiling(&self.partition),
+        Some(interval)
+    }
+
+    fn publish(&self, decision: Decision, expiry: Option<Instant>) {
+        self.ceilings.send_modify(|revision| match decision.ceiling() {
+            Some(ceiling) => revision.publish(&self.partition, ceiling, expiry),
+            None => revision.remove_ceiling(&self.partition),
         });
-        true
+        self.tap.record(decision);
     }
 }

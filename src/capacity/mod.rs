@@ -28,6 +28,7 @@ mod latency;
 #[cfg(feature = "scrape")]
 mod scrape;
 
+pub use self::control::ControlLoop;
 pub use self::controller::{Controller, Observation};
 pub use self::engine::{EngineController, EngineReport, Engines};
 pub use self::latency::LatencyController;

@@ -30,11 +30,11 @@ pin_project! {
 }
 
 impl<B> ResponseBody<B> {
-    pub(super) fn inner(body: B, permit: Option<Permit>) -> Self {
+    pub(crate) fn inner(body: B, permit: Option<Permit>) -> Self {
         Self { kind: Kind::Inner { body, permit } }
     }
 
-    pub(super) fn fixed(data: Bytes) -> Self {
+    pub(crate) fn fixed(data: Bytes) -> Self {
         Self { kind: Kind::Fixed { data } }
     }
 }

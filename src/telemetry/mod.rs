@@ -1,5 +1,7 @@
 //! Every metric name and tracing event. Nothing here may be called with a partition's lock held.
 
+#[cfg(feature = "llm")]
+pub(crate) mod llm;
 pub(crate) mod log;
 mod named;
 mod names;

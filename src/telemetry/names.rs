@@ -63,4 +63,8 @@ define! {
     DECISIONS = "controller_decisions_total", Count, "Decisions that a controller published, by reason.";
     #[cfg(feature = "scrape")]
     SCRAPE_FAILURES = "scrape_failures_total", Count, "Scrapes of an engine that gave no report, by cause.";
+    #[cfg(feature = "llm")]
+    LLM_REFUSED = "llm_refused_total", Count, "Requests that the estimate layer answered itself, by code.";
+    #[cfg(feature = "llm")]
+    LLM_UNREADABLE = "llm_unreadable_total", Count, "Responses that kept their estimate, by cause.";
 }

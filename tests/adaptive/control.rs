@@ -223,7 +223,7 @@ async fn requests_never_wake_a_controller() {
 async fn a_controller_needs_a_feed_and_a_declared_partition() {
     let (with_feed, ceilings) = two_partitions();
     let error = |admission: &Admission, name| {
-        admission.control(name, fixed(1), ceilings.clone()).err().unwrap().to_string()
+        admission.control(name, fixed(1), ceilings.clone()).unwrap_err().to_string()
     };
     assert!(error(&admission(policy(1)), "default").contains("Admission::with_feed"));
     assert_eq!(

@@ -182,7 +182,7 @@ pub fn count(order: &[String], label: &str) -> usize {
 
 /// A Prometheus recorder for the current thread, until this is dropped.
 pub struct Metrics {
-    handle: PrometheusHandle,
+    pub handle: PrometheusHandle,
     _guard: metrics::LocalRecorderGuard<'static>,
 }
 

@@ -1,0 +1,94 @@
+//! The gateway's own file. `gateway.toml` shows every key.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use tower::BoxError;
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub listen: SocketAddr,
+    pub admin_listen: SocketAddr,
+    pub policy: PathBuf,
+    pub input_price: u32,
+    pub output_price: u32,
+    pub keys: HashMap<String, String>,
+    pub partition: BTreeMap<String, Partition>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            listen: ([127, 0, 0, 1], 8080).into(),
+            admin_listen: ([127, 0, 0, 1], 9090).into(),
+            policy: "policy.toml".into(),
+            input_price: 1,
+            output_price: 1,
+            keys: HashMap::new(),
+            partition: BTreeMap::new(),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Partition {
+    pub models: Vec<String>,
+    pub replicas: Vec<String>,
+    pub metrics_path: String,
+    pub max_requests_per_replica: usize,
+    pub api_key: Option<String>,
+}
+
+impl Default for Partition {
+    fn default() -> Self {
+        Self {
+            models: Vec::new(),
+            replicas: Vec::new(),
+            metrics_path: "/metrics".to_owned(),
+            max_requests_per_replica: 512,
+            api_key: None,
+        }
+    }
+}
+
+impl Config {
+    pub fn load(file: &Path) -> Result<Self, BoxError> {
+        let in_file = |cause: &dyn std::fmt::Display| format!("{}: {cause}", file.display());
+        let text = std::fs::read_to_string(file).map_err(|error| in_file(&error))?;
+        let mut config = Self::parse(&text).map_err(|error| in_file(&error))?;
+        config.policy = file.parent().unwrap_or(file).join(config.policy);
+        Ok(config)
+    }
+
+    pub fn parse(text: &str) -> Result<Self, String> {
+        // The error's own text quotes the line, which may hold a key.
+        let config: Self = toml::from_str(text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            format!("line {}: {}", before.split('\n').count(), error.message())
+        })?;
+        if config.keys.is_empty() || config.keys.keys().any(|key| key.trim().is_empty()) {
+            return Err("`keys` must have at least one key, and no empty one".to_owned());
+        }
+        if config.partition.is_empty() {
+            return Err("there must be at least one `[partition.NAME]`".to_owned());
+        }
+        let mut owners = HashMap::new();
+        for (name, partition) in &config.partition {
+            if partition.models.is_empty() || partition.replicas.is_empty() {
+                return Err(format!("partition {name:?} must have `models` and `replicas`"));
+            }
+            for model in &partition.models {
+                if let Some(other) = owners.insert(model, name) {
+                    return Err(format!(
+                        "model {model:?} is in partition {other:?} and in {name:?}"
+                    ));
+                }
+            }
+        }
+        Ok(config)
+    }
+}

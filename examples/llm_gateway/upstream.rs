@@ -1,0 +1,174 @@
+//! Sends a request on to the least busy replica of its partition.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum::body::{Body, Bytes};
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use http::header::{AUTHORIZATION, CONNECTION, RETRY_AFTER, TRANSFER_ENCODING};
+use http::request::Parts;
+use http::{HeaderValue, Request, StatusCode, Uri};
+use http_body_util::BodyExt;
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::{Client, connect::HttpConnector};
+use hyper_util::rt::TokioExecutor;
+use rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs::default_provider};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
+use tower::BoxError;
+use tower_fair_admission::Refund;
+
+use super::config::Partition;
+
+/// Only these go upstream, so that a client's key and cookies do not.
+const FORWARDED: [&str; 5] =
+    ["content-type", "accept", "accept-encoding", "anthropic-version", "anthropic-beta"];
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// A replica that could not be reached is tried last for this long.
+const SHUNNED: Duration = Duration::from_secs(5);
+
+pub struct Upstream {
+    replicas: Vec<Replica>,
+    pub authorization: Option<HeaderValue>,
+    client: Client<HttpsConnector<HttpConnector>, Body>,
+}
+
+struct Replica {
+    url: String,
+    room: Arc<Semaphore>,
+    shunned_until: Mutex<Instant>,
+}
+
+impl Replica {
+    fn uri(&self, path: &str) -> Result<Uri, BoxError> {
+        let uri = format!("{}{path}", self.url).parse::<Uri>().ok();
+        let uri = uri.filter(|uri| {
+            matches!(uri.scheme_str(), Some("http" | "https")) && path.starts_with('/')
+        });
+        Ok(uri.ok_or_else(|| {
+            format!("{:?} and {path:?} must make a URL like http://host:port/path", self.url)
+        })?)
+    }
+}
+
+pub fn error(status: StatusCode, kind: &str, code: &str, message: &str) -> Response {
+    let error =
+        serde_json::json!({ "message": message, "type": kind, "param": null, "code": code });
+    (status, Json(serde_json::json!({ "error": error }))).into_response()
+}
+
+impl Upstream {
+    pub fn new(partition: &Partition) -> Result<Self, BoxError> {
+        let replica = |url: &String| Replica {
+            url: url.trim().trim_end_matches('/').to_owned(),
+            room: Arc::new(Semaphore::new(
+                partition.max_requests_per_replica.min(Semaphore::MAX_PERMITS),
+            )),
+            shunned_until: Mutex::new(Instant::now()),
+        };
+        let mut connector = HttpConnector::new();
+        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        connector.set_keepalive(Some(Duration::from_secs(30)));
+        connector.set_nodelay(true);
+        connector.enforce_http(false);
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        let tls = ClientConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        let connector = HttpsConnectorBuilder::new()
+            .with_tls_config(tls)
+            .https_or_http()
+            .enable_http1()
+            .wrap_connector(connector);
+        // Engines close idle connections after about five seconds.
+        let client = Client::builder(TokioExecutor::new())
+            .pool_idle_timeout(Duration::from_secs(2))
+            .build(connector);
+        let authorization = partition.api_key.as_ref().map(|key| format!("Bearer {key}").parse());
+        Ok(Self {
+            replicas: partition.replicas.iter().map(replica).collect(),
+            authorization: authorization
+                .transpose()
+                .map_err(|_| "`api_key` must be printable ASCII")?,
+            client,
+        })
+    }
+
+    pub fn urls(&self, path: &str) -> Result<Vec<Uri>, BoxError> {
+        self.replicas.iter().map(|replica| replica.uri(path)).collect()
+    }
+
+    pub async fn forward(&self, head: Parts, body: Bytes) -> Response {
+        let (mut replicas, now, mut any_had_room) =
+            (Vec::from_iter(&self.replicas), Instant::now(), false);
+        replicas.sort_by_cached_key(|replica| {
+            (
+                *replica.shunned_until.lock().unwrap() > now,
+                usize::MAX - replica.room.available_permits(),
+            )
+        });
+        for replica in replicas {
+            let Ok(room) = replica.room.clone().try_acquire_owned() else { continue };
+            any_had_room = true;
+            let mut request = Request::post(replica.uri(head.uri.path()).unwrap_or_default());
+            for (name, value) in
+                head.headers.iter().filter(|(name, _)| FORWARDED.contains(&name.as_str()))
+            {
+                request = request.header(name, value);
+            }
+            let request = self
+                .authorization
+                .iter()
+                .fold(request, |request, key| request.header(AUTHORIZATION, key));
+            let request = request.body(body.clone().into()).expect("its parts are valid already");
+            match self.client.request(request).await {
+                Ok(response) => return pass_on(response, room),
+                Err(failure) => {
+                    tracing::warn!(replica = replica.url, ?failure, "the engine did not answer");
+                    *replica.shunned_until.lock().unwrap() = Instant::now() + SHUNNED;
+                    // Otherwise the engine may have begun, and the request must not run twice.
+                    if !failure.is_connect() {
+                        break;
+                    }
+                }
+            }
+        }
+        let response = if any_had_room {
+            error(
+                StatusCode::BAD_GATEWAY,
+                "server_error",
+                "upstream_down",
+                "the engine did not answer",
+            )
+        } else {
+            error(
+                StatusCode::TOO_MANY_REQUESTS,
+                "rate_limit_error",
+                "upstream_full",
+                "every engine is full",
+            )
+        };
+        (Extension(Refund), [(RETRY_AFTER, "1")], response).into_response()
+    }
+}
+
+fn pass_on(
+    response: http::Response<hyper::body::Incoming>,
+    room: OwnedSemaphorePermit,
+) -> Response {
+    let (mut head, body) = response.into_parts();
+    for name in [CONNECTION.as_str(), TRANSFER_ENCODING.as_str(), "keep-alive"] {
+        head.headers.remove(name);
+    }
+    if head.status == StatusCode::TOO_MANY_REQUESTS {
+        head.extensions.insert(Refund);
+    }
+    let body = body.map_frame(move |frame| {
+        let _held_until_the_body_is_dropped = &room;
+        frame
+    });
+    Response::from_parts(head, Body::new(body))
+}

@@ -1,0 +1,51 @@
+//! Tokens, and what they cost.
+
+use std::sync::Arc;
+
+/// Usual for English text. It is only used where the engine has not said.
+const BYTES_PER_TOKEN: u64 = 4;
+
+pub(super) fn tokens_in(bytes: u64) -> u64 {
+    bytes.div_ceil(BYTES_PER_TOKEN)
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Tokens {
+    pub(super) input: u64,
+    pub(super) output: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Prices {
+    pub(super) input: u32,
+    pub(super) output: u32,
+}
+
+impl Prices {
+    pub(super) const ONE: Self = Self { input: 1, output: 1 };
+
+    pub(super) fn cost(self, tokens: Tokens) -> u64 {
+        let input = tokens.input.saturating_mul(self.input.into());
+        input.saturating_add(tokens.output.saturating_mul(self.output.into()))
+    }
+}
+
+/// What an [`EstimateLayer`](super::EstimateLayer) made of a request. It is in the request's extensions.
+#[derive(Clone, Debug)]
+pub struct Estimate {
+    pub(super) model: Arc<str>,
+    pub(super) tokens: Tokens,
+    pub(super) prices: Prices,
+}
+
+impl Estimate {
+    /// The model that the request names.
+    pub fn model(&self) -> &str {
+        &self.model
+    }
+
+    /// The provisional cost of its input and its expected output.
+    pub fn cost(&self) -> u64 {
+        self.prices.cost(self.tokens)
+    }
+}

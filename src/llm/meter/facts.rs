@@ -1,0 +1,101 @@
+//! Where in a response's JSON its usage and its text are, in each API.
+
+/// What a value is, going by its path. Arrays are passed through.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Place {
+    Root,
+    /// Anthropic's `message` and the Responses API's `response`, as they come in a stream.
+    Wrapper,
+    Usage,
+    /// llama.cpp's, which come even if usage was not asked for.
+    Timings,
+    Choice,
+    /// New output: a string, or an object with some.
+    Delta,
+    Count(Count),
+    /// Of no interest, but a sign of a known API.
+    Known,
+    Other,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Count {
+    Input,
+    CacheWrite,
+    CacheRead,
+    Output,
+    TimedCache,
+    TimedPrompt,
+    TimedOutput,
+}
+
+/// No key below is longer.
+pub(super) const LONGEST_KEY: usize = "cache_creation_input_tokens".len();
+
+impl Place {
+    #[inline]
+    pub(super) fn under(self, key: &[u8]) -> Self {
+        match (self, key) {
+            (Self::Root, b"choices") => Self::Choice,
+            (Self::Root, b"message" | b"response") => Self::Wrapper,
+            (Self::Root, b"timings") => Self::Timings,
+            (Self::Root, b"type" | b"error") => Self::Known,
+            (Self::Root | Self::Wrapper, b"usage") => Self::Usage,
+            (Self::Root | Self::Choice, b"delta") | (Self::Choice, b"text") => Self::Delta,
+            (
+                Self::Delta,
+                b"content" | b"reasoning" | b"reasoning_content" | b"refusal" | b"tool_calls"
+                | b"function" | b"arguments" | b"text" | b"thinking" | b"partial_json",
+            ) => Self::Delta,
+            (Self::Usage, b"prompt_tokens" | b"input_tokens") => Self::Count(Count::Input),
+            (Self::Usage, b"cache_creation_input_tokens") => Self::Count(Count::CacheWrite),
+            (Self::Usage, b"cache_read_input_tokens") => Self::Count(Count::CacheRead),
+            (Self::Usage, b"completion_tokens" | b"output_tokens") => Self::Count(Count::Output),
+            (Self::Timings, b"cache_n") => Self::Count(Count::TimedCache),
+            (Self::Timings, b"prompt_n") => Self::Count(Count::TimedPrompt),
+            (Self::Timings, b"predicted_n") => Self::Count(Count::TimedOutput),
+            _ => Self::Other,
+        }
+    }
+}
+
+/// The figures that an engine has reported.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Counts([Option<u64>; Count::TimedOutput as usize + 1]);
+
+impl Counts {
+    pub(super) fn set(&mut self, count: Count, value: u64) {
+        self.0[count as usize] = Some(value);
+    }
+
+    pub(super) fn get(&self, count: Count) -> Option<u64> {
+        self.0[count as usize]
+    }
+
+    /// Figures are running totals, so a later one replaces an earlier, and a missing one keeps it.
+    pub(super) fn update(&mut self, later: &Self) {
+        self.0.iter_mut().zip(later.0).for_each(|(value, later)| *value = later.or(*value));
+    }
+
+    pub(super) fn input(&self) -> Option<u64> {
+        let sum = |counts: &[Count]| {
+            counts.iter().filter_map(|&count| self.get(count)).reduce(u64::saturating_add)
+        };
+        sum(&[Count::Input, Count::CacheWrite, Count::CacheRead])
+            .or_else(|| sum(&[Count::TimedCache, Count::TimedPrompt]))
+    }
+
+    pub(super) fn output(&self) -> Option<u64> {
+        self.get(Count::Output).or(self.get(Count::TimedOutput))
+    }
+}
+
+/// What one JSON document says: a whole response, or one event of a stream.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Facts {
+    pub(super) is_known: bool,
+    pub(super) counts: Counts,
+    pub(super) choices: u64,
+    /// The longest piece of new output. Not their sum, since some engines send it under two names.
+    pub(super) text_bytes: u64,
+}

@@ -1,0 +1,125 @@
+//! Works out a response's tokens from its bytes.
+
+use http::Response;
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+
+use super::facts::{Count, Counts, Facts};
+use super::json::Scanner;
+use super::sse::{Piece, Splitter};
+use crate::llm::cost::{Tokens, tokens_in};
+
+/// Why a response's tokens are not known. Its text is a metric label.
+#[derive(Clone, Copy)]
+pub(super) struct Unreadable(pub(super) &'static str);
+
+enum Format {
+    Events(Splitter),
+    Whole,
+    Compressed,
+}
+
+pub(super) struct Reader {
+    format: Format,
+    is_error: bool,
+    scanner: Scanner,
+    seen: Seen,
+    estimated_input: u64,
+}
+
+/// The sum of the documents so far.
+#[derive(Default)]
+struct Seen {
+    any_known: bool,
+    any_unknown: bool,
+    reported: Counts,
+    /// Each is at least a token, whatever the engine reports.
+    deltas: u64,
+    /// These two are since the engine last reported its output.
+    unreported_deltas: u64,
+    unreported_bytes: u64,
+}
+
+impl Seen {
+    fn add(&mut self, facts: Facts) {
+        self.any_known |= facts.is_known;
+        self.any_unknown |= !facts.is_known;
+        let delta = u64::from(facts.text_bytes > 0);
+        self.deltas += delta;
+        self.reported.update(&facts.counts);
+        let Some(output) = facts.counts.output() else {
+            self.unreported_deltas += delta;
+            self.unreported_bytes += facts.text_bytes;
+            return;
+        };
+        (self.unreported_deltas, self.unreported_bytes) = (0, 0);
+        // llama.cpp reports the tokens of one choice, however many it made.
+        if facts.counts.get(Count::TimedOutput) == Some(output) {
+            self.reported.set(Count::Output, output.saturating_mul(facts.choices.max(1)));
+        }
+    }
+}
+
+impl Reader {
+    pub(super) fn new<B>(response: &Response<B>, estimated_input: u64) -> Self {
+        let starts_with = |name, start: &str| {
+            let value = response.headers().get(name)?.as_bytes().trim_ascii_start();
+            Some(
+                value
+                    .get(..start.len())
+                    .is_some_and(|value| value.eq_ignore_ascii_case(start.as_bytes())),
+            )
+        };
+        let format = if starts_with(CONTENT_ENCODING, "identity") == Some(false) {
+            Format::Compressed
+        } else if starts_with(CONTENT_TYPE, "text/event-stream") == Some(true) {
+            Format::Events(Splitter::new())
+        } else {
+            Format::Whole
+        };
+        let is_error = !response.status().is_success();
+        Self { format, is_error, scanner: Scanner::new(), seen: Seen::default(), estimated_input }
+    }
+
+    pub(super) fn feed(&mut self, bytes: &[u8]) {
+        let Self { format, scanner, seen, .. } = self;
+        match format {
+            Format::Events(splitter) => splitter.feed(bytes, |piece| match piece {
+                Piece::Data(data) => scanner.feed(data),
+                Piece::EventEnd => scanner.finish().into_iter().for_each(|facts| seen.add(facts)),
+            }),
+            Format::Whole => scanner.feed(bytes),
+            Format::Compressed => {}
+        }
+    }
+
+    /// `None` until something has been understood.
+    pub(super) fn so_far(&self) -> Option<Tokens> {
+        self.seen.any_known.then(|| self.tokens())
+    }
+
+    fn tokens(&self) -> Tokens {
+        let Seen { reported, deltas, unreported_deltas, unreported_bytes, .. } = self.seen;
+        let unreported = unreported_deltas.max(tokens_in(unreported_bytes));
+        Tokens {
+            input: reported.input().unwrap_or(self.estimated_input),
+            output: reported.output().unwrap_or(0).saturating_add(unreported).max(deltas),
+        }
+    }
+
+    /// The tokens of a body that has ended, or been cut.
+    pub(super) fn finish(mut self) -> Result<Tokens, Unreadable> {
+        if let (Format::Whole, Some(facts)) = (&self.format, self.scanner.finish()) {
+            self.seen.add(facts);
+        }
+        let Seen { any_known, any_unknown, reported, .. } = self.seen;
+        match self.format {
+            _ if self.is_error => Ok(self.tokens()),
+            Format::Compressed => Err(Unreadable("compressed")),
+            Format::Whole if reported.input().or(reported.output()).is_none() => {
+                Err(Unreadable("no_usage"))
+            }
+            Format::Events(_) if any_unknown && !any_known => Err(Unreadable("unknown_events")),
+            _ => Ok(self.tokens()),
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! The gateway example over real sockets.
+
+use std::net::SocketAddr;
+
+use axum::{Router, body::Body, extract::Request, routing::post};
+use http::Response;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::TokioExecutor;
+use serde_json::{Value, json};
+use tower_fair_admission::{Admission, Policy};
+
+use crate::client::{get, listen, text};
+use crate::config::Config;
+use crate::support::{Metrics, counts, eventually, metric_sum};
+use crate::{error_of, gateway, simulated};
+
+const POLICY: &str = include_str!("../../examples/llm_gateway/policy.toml");
+
+struct Running {
+    admission: Admission,
+    api: SocketAddr,
+    admin: SocketAddr,
+    metrics: Metrics,
+}
+
+async fn serve(app: Router) -> SocketAddr {
+    let (listener, address) = listen().await;
+    tokio::spawn(axum::serve(listener, app).into_future());
+    address
+}
+
+async fn engine() -> SocketAddr {
+    let (listener, address) = listen().await;
+    tokio::spawn(simulated::serve(listener));
+    address
+}
+
+async fn start(replicas: &[SocketAddr], settings: &str) -> Running {
+    let replicas: Vec<_> = replicas.iter().map(|address| format!("http://{address}/")).collect();
+    let config = format!(
+        "keys = {{ sk-a = 'a', sk-b = 'b' }}\n[partition.small]\nmodels = ['m']\nreplicas = {replicas:?}\n{settings}"
+    );
+    let (metrics, policy) = (Metrics::install(), Policy::from_toml(POLICY).unwrap());
+    let gateway =
+        gateway::start(&Config::parse(&config).unwrap(), policy, metrics.handle.clone()).unwrap();
+    Running {
+        admission: gateway.admission,
+        api: serve(gateway.api).await,
+        admin: serve(gateway.admin).await,
+        metrics,
+    }
+}
+
+async fn ask(api: SocketAddr, key: &str, body: Value) -> Response<Incoming> {
+    let request = Request::post(format!("http://{api}/v1/chat/completions"))
+        .header("authorization", format!("Bearer {key}"))
+        .header("content-type", "application/json");
+    let client = Client::builder(TokioExecutor::new()).build_http();
+    client.request(request.body(Body::from(body.to_string())).unwrap()).await.unwrap()
+}
+
+fn long_stream() -> Value {
+    json!({ "model": "m", "stream": true, "max_tokens": 4000 })
+}
+
+#[tokio::test]
+async fn it_authenticates_proxies_and_charges_what_was_used() {
+    let gateway = start(&[engine().await], "").await;
+    assert_eq!(error_of(ask(gateway.api, "sk-c", long_stream()).await).await.1, "invalid_api_key");
+    assert_eq!(
+        error_of(ask(gateway.api, "sk-a", json!({ "model": "x" })).await).await.1,
+        "model_not_found"
+    );
+    assert_eq!(get(gateway.api, "/metrics", None).await.status(), 401);
+
+    let answer = text(
+        ask(gateway.api, "sk-a", json!({ "model": "m", "messages": ["what is two and two?"] }))
+            .await,
+    )
+    .await;
+    let used =
+        serde_json::from_str::<Value>(&answer).unwrap()["usage"]["total_tokens"].as_f64().unwrap();
+    let exported = text(get(gateway.admin, "/metrics", None).await).await;
+    assert_eq!(metric_sum(&exported, "settled_cost_total", &[]), used);
+    assert!(text(get(gateway.admin, "/?format=json", None).await).await.contains(r#""name":"a""#));
+
+    let mut stream = ask(gateway.api, "sk-a", long_stream()).await;
+    stream.frame().await.unwrap().unwrap();
+    drop(stream);
+    eventually("the hang-up is seen", || counts(&gateway.admission) == (0, 0)).await;
+    assert!((12.0..2000.0).contains(&(gateway.metrics.sum("settled_cost_total", &[]) - used)));
+}
+
+#[tokio::test]
+async fn the_ceiling_follows_the_engine_and_a_quiet_key_goes_ahead_of_a_flood() {
+    let gateway = start(&[engine().await], "").await;
+    let (api, admission) = (gateway.api, &gateway.admission);
+    let ceiling = || admission.snapshot().partitions()[0].ceiling();
+    eventually("the engine is scraped", || ceiling() < 32).await;
+    let hold = || tokio::spawn(async move { text(ask(api, "sk-a", long_stream()).await).await });
+    let mut flood = Vec::new();
+    for sent in 1..=20 {
+        flood.push(hold());
+        eventually(
+            "it arrives",
+            || matches!(counts(admission), (running, queued) if running + queued == sent),
+        )
+        .await;
+    }
+    eventually("the ceiling settles", || ceiling() == 3).await;
+
+    let quiet = tokio::spawn(ask(api, "sk-b", json!({ "model": "m", "max_tokens": 1 })));
+    eventually(
+        "it waits",
+        || matches!(counts(admission), (running, queued) if running + queued == 21),
+    )
+    .await;
+    flood.drain(..counts(admission).0).for_each(|running| running.abort());
+    // The one that goes first may lose the race into the engine's two slots.
+    flood.drain(..2).for_each(|running| running.abort());
+    assert_eq!(quiet.await.unwrap().status(), 200);
+    assert!(counts(admission).1 > 0);
+}
+
+#[tokio::test]
+async fn an_upstream_that_is_down_gives_502_and_a_refund_unless_another_is_up() {
+    let (_, down) = listen().await;
+    let gateway = start(&[down], "").await;
+    assert_eq!(error_of(ask(gateway.api, "sk-a", long_stream()).await).await.0, 502);
+    assert_eq!(
+        ["refunds_total", "settled_cost_total"].map(|name| gateway.metrics.sum(name, &[])),
+        [1.0, 0.0]
+    );
+
+    let gateway = start(&[down, engine().await], "").await;
+    assert_eq!(ask(gateway.api, "sk-a", long_stream()).await.status(), 200);
+}
+
+#[tokio::test]
+async fn the_last_line_check_answers_429_and_refunds() {
+    let gateway = start(&[engine().await], "max_requests_per_replica = 1").await;
+    let _running = ask(gateway.api, "sk-a", long_stream()).await;
+    let (status, code, _) = error_of(ask(gateway.api, "sk-b", long_stream()).await).await;
+    assert_eq!((status, code.as_str()), (429, "upstream_full"));
+    assert_eq!(gateway.metrics.sum("refunds_total", &[]), 1.0);
+}
+
+#[tokio::test]
+async fn the_engine_gets_the_body_unchanged_and_never_the_clients_key() {
+    let echo = async |request: Request| {
+        let headers = format!("{:?}", request.headers());
+        assert!(headers.contains("Bearer engine-key") && !headers.contains("sk-a"), "{headers}");
+        request.into_body().collect().await.unwrap().to_bytes()
+    };
+    let engine = serve(Router::new().route("/v1/chat/completions", post(echo))).await;
+    let gateway = start(&[engine], "api_key = 'engine-key'").await;
+    let body = json!({ "model": "m", "prompt": "é".repeat(3 << 20) });
+    assert!(text(ask(gateway.api, "sk-a", body.clone()).await).await == body.to_string());
+}
+
+#[tokio::test]
+async fn a_changed_policy_file_is_put_in_force() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("gateway.toml");
+    std::fs::write(&file, include_str!("../../examples/llm_gateway/gateway.toml")).unwrap();
+    let (config, gateway) = (Config::load(&file).unwrap(), start(&[engine().await], "").await);
+    assert!(config.listen.ip().is_loopback() && config.admin_listen.ip().is_loopback());
+    gateway::reload_on_change(gateway.admission.clone(), config.policy);
+    std::fs::write(folder.path().join("policy.toml"), POLICY.replace("32", "7")).unwrap();
+    eventually("it is reloaded", || gateway.admission.snapshot().partitions()[0].capacity() == 7)
+        .await;
+}
+
+#[test]
+fn a_bad_gateway_file_is_named_by_its_cause_and_no_key_is_shown() {
+    let partition =
+        |name| format!("[partition.{name}]\nmodels = ['m']\nreplicas = ['http://127.0.0.1:1']\n");
+    for (text, cause) in [
+        ("[keys]\nsk-secret = acme".to_owned(), "line 2"),
+        ("lisen = 1".to_owned(), "unknown field `lisen`"),
+        (partition("a"), "at least one key"),
+        (
+            format!("keys.sk-secret = 'a'\n{}{}", partition("a"), partition("b")),
+            r#"in partition "a" and in "b""#,
+        ),
+    ] {
+        let error = Config::parse(&text).err().unwrap();
+        assert!(error.contains(cause) && !error.contains("secret"), "{error}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs python3 with the openai package"]
+async fn openais_python_client_works_through_it() {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/check_llm_gateway.py");
+    let mut python = tokio::process::Command::new("python3");
+    // What cargo sets for this test would make the script's own cargo build dependencies again.
+    let is_set_by_cargo =
+        |name: &str| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|start| name.starts_with(start));
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_set_by_cargo))
+    {
+        python.env_remove(name);
+    }
+    let output = python
+        .args([script, &format!("http://{}", engine().await), "--seconds=0", "--profile=dev"])
+        .output()
+        .await
+        .expect("python3 is not installed");
+    let (report, log) =
+        (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success() && report.matches("ok ").count() == 4, "{report}{log}");
+}
