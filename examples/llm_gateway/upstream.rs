@@ -83,10 +83,10 @@ impl Upstream {
             .https_or_http()
             .enable_http1()
             .wrap_connector(connector);
-        // Engines close idle connections after about five seconds.
-        let client = Client::builder(TokioExecutor::new())
-            .pool_idle_timeout(Duration::from_secs(2))
-            .build(connector);
+        // llama.cpp closes a connection after a stream without saying so, and a request sent on it
+        // is lost. Beside a generation, a new connection costs nothing.
+        let client =
+            Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build(connector);
         let authorization = partition.api_key.as_ref().map(|key| format!("Bearer {key}").parse());
         Ok(Self {
             replicas: partition.replicas.iter().map(replica).collect(),
