@@ -39,6 +39,8 @@
 mod admission;
 pub mod capacity;
 mod decision;
+#[cfg(feature = "fleet")]
+pub mod fleet;
 #[cfg(feature = "http")]
 mod http;
 mod layer;

@@ -81,7 +81,7 @@ impl Name {
     }
 
     #[inline]
-    fn as_bytes(&self) -> &[u8] {
+    pub(crate) fn as_bytes(&self) -> &[u8] {
         match self {
             Self::Inline(Inline(bytes)) => &bytes[..usize::from(bytes[INLINE_BYTES])],
             Self::Shared(text) => text.as_bytes(),

@@ -69,7 +69,7 @@ impl Partition {
     fn top_tenants(&self, mut rejections: NameMap<u64>, ceiling: usize) -> Vec<TenantSnapshot> {
         let (mut cursor, mut reports) = (Cursor::default(), Vec::new());
         let (mut rows, mut claims, mut usage) = (Vec::new(), Claims::default(), 0.0);
-        while self.locked(|state, _| state.scheduler.report_step(&mut cursor, &mut reports)) {
+        while self.locked(|state, _| state.scheduler.report_step(&mut cursor, true, &mut reports)) {
             for report in reports.drain(..) {
                 claims.add(&report);
                 usage += report.usage;

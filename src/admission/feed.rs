@@ -40,6 +40,8 @@ pub(super) struct Following {
     /// `None` without a feed.
     pub(super) state: Option<FeedState>,
     pub(super) last: Option<Published>,
+    /// Lapsed, and not merely on a feed whose publishers have yet to begin.
+    is_cause_for_warning: bool,
 }
 
 impl Following {
@@ -64,7 +66,11 @@ impl Partition {
         let (before, after, capacity, old_ceiling, ceiling) = self.locked(|locked, events| {
             let scheduler = &mut locked.scheduler;
             let (before, old_ceiling) = (locked.following, scheduler.ceiling());
-            let after = Following { state, last: entry.flatten().or(before.last) };
+            let mut after = Following { state, last: entry.flatten().or(before.last), ..before };
+            let has_begun = after.last.is_some()
+                || feed.is_some_and(|feed| feed.ended || !feed.revision.ceilings.is_empty());
+            after.is_cause_for_warning =
+                after.is_lapsed() && (has_begun || before.is_cause_for_warning);
             locked.following = after;
             scheduler.begin_at(self.now(), events);
             scheduler.set_adaptive_ceiling(after.ceiling(scheduler.limits().fallback), events);
@@ -78,13 +84,13 @@ impl Partition {
         if let Some(last) = after.last.filter(|&last| Some(last) != before.last) {
             self.series.set_adaptive_ceiling(last.ceiling, now.saturating_duration_since(last.at));
         }
-        if let Some(state) = state.filter(|&state| Some(state) != before.state) {
+        if state != before.state {
             self.series.set_lapsed(after.is_lapsed());
-            match (before.is_lapsed(), after.is_lapsed()) {
-                (false, true) => log::ceiling_lapsed(&self.name, state, ceiling),
-                (true, false) => log::ceiling_restored(&self.name, ceiling),
-                _ => {}
-            }
+        }
+        match (state, before.is_cause_for_warning, after.is_cause_for_warning) {
+            (Some(state), false, true) => log::ceiling_lapsed(&self.name, state, ceiling),
+            (_, true, false) => log::ceiling_restored(&self.name, ceiling),
+            _ => {}
         }
     }
 }

@@ -4,6 +4,8 @@ mod acquire;
 mod census;
 mod fair_shares;
 mod feed;
+#[cfg(feature = "fleet")]
+mod fleet_tap;
 mod partition;
 mod permit;
 #[cfg(test)]
@@ -32,6 +34,8 @@ use self::roster::Roster;
 use self::routes::{Route, Routes, Table};
 pub use self::snapshot::{OverrideSnapshot, PartitionSnapshot, Snapshot, TenantSnapshot};
 pub(crate) use self::stopwatch::Timings;
+#[cfg(feature = "fleet")]
+pub(crate) use self::tap::Tap;
 pub(crate) use self::tap::{ControlTap, Levels};
 use crate::name::Name;
 use crate::policy::{Override, Policy, PolicyError, Rules};

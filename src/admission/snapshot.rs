@@ -193,7 +193,7 @@ impl TenantSnapshot {
     }
 
     /// Its part of the slots, were they shared out by weight among the requests now in flight and
-    /// queued. Classes, profiles and caps are left out.
+    /// queued, within each tenant's cap. Classes, profiles and other replicas are left out.
     pub fn fair_share(&self) -> f64 {
         self.fair_share
     }

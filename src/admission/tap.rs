@@ -39,16 +39,6 @@ impl Admission {
     }
 }
 
-impl Tap {
-    pub(crate) fn levels(&self) -> Option<Levels> {
-        Some(self.partition.upgrade()?.locked(|state, _| {
-            let total = state.scheduler.occupancy();
-            let capacity = state.scheduler.limits().capacity;
-            Levels { capacity, in_flight: total.in_flight, queued: total.queued }
-        }))
-    }
-}
-
 /// A tap for a controller. While there is one, the partition's requests are timed.
 pub(crate) struct ControlTap(Tap);
 
@@ -61,7 +51,13 @@ impl ControlTap {
     }
 
     pub(crate) fn read(&self) -> Option<(Levels, Timings)> {
-        Some((self.0.levels()?, self.0.partition.upgrade()?.stopwatch.timings()))
+        let partition = self.0.partition.upgrade()?;
+        let levels = partition.locked(|state, _| {
+            let (total, capacity) =
+                (state.scheduler.occupancy(), state.scheduler.limits().capacity);
+            Levels { capacity, in_flight: total.in_flight, queued: total.queued }
+        });
+        Some((levels, partition.stopwatch.timings()))
     }
 
     /// Shows a decision in the snapshot and the metrics.

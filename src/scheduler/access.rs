@@ -53,11 +53,17 @@ impl Scheduler {
     }
 
     fn is_at_cap(&self, standing: Standing, in_flight: u32) -> bool {
-        let by_policy = self
-            .term(standing, |terms| terms.max_in_flight)
-            .is_some_and(|cap| in_flight as usize >= cap);
+        in_flight as usize >= self.cap(standing)
+    }
+
+    /// The most slots that a tenant may hold.
+    pub(super) fn cap(&self, standing: Standing) -> usize {
+        let by_policy = self.term(standing, |terms| terms.max_in_flight).unwrap_or(usize::MAX);
         // A block stops new arrivals only.
-        by_policy || standing.throttle.is_some_and(|cap| cap > 0 && in_flight >= cap)
+        standing
+            .throttle
+            .filter(|&cap| cap > 0)
+            .map_or(by_policy, |cap| by_policy.min(cap as usize))
     }
 
     /// Call when the slots that a tenant holds have changed.

@@ -21,6 +21,7 @@ mod lanes;
 mod model;
 mod outcome;
 mod overrides;
+mod portions;
 mod queue;
 mod recent;
 mod request;
@@ -38,6 +39,7 @@ use std::sync::Arc;
 
 pub(crate) use event::{Claim, Event, Events, Kind, Tags};
 pub(crate) use overrides::Throttle;
+pub(crate) use portions::Portions;
 pub(crate) use request::{RequestId, RequestRef};
 pub(crate) use slots::Outcome;
 pub(crate) use survey::{Cursor, TenantReport};
@@ -73,6 +75,7 @@ pub(crate) struct Scheduler {
     /// For each tier of the last policy, its position in this one.
     moved_tiers: Vec<Option<u32>>,
     overrides: Overrides,
+    portions: Portions,
     /// Whether the policy or an override tells tenants apart. Most requests skip all look-ups on this.
     has_terms: bool,
     /// Whether more than the ceiling can keep a request from a slot, or take one from it.
@@ -119,6 +122,7 @@ impl Scheduler {
             policy_version: 0,
             moved_tiers: Vec::new(),
             overrides: Overrides::new(),
+            portions: Portions::default(),
             has_terms: false,
             has_options: false,
             reserved: PerClass::default(),

@@ -27,6 +27,8 @@ pub(crate) struct TenantReport {
     pub(crate) name: Name,
     pub(crate) in_flight: usize,
     pub(crate) queued: usize,
+    /// The slots that it could use now, within its cap.
+    pub(crate) usable: usize,
     pub(crate) weight: f64,
     /// The group of its newest flow, and that group's weight.
     pub(crate) group: Option<(Name, f64)>,
@@ -41,6 +43,7 @@ impl TenantReport {
             name,
             in_flight: 0,
             queued: 0,
+            usable: 0,
             weight: 1.0,
             group: None,
             usage: 0.0,
@@ -70,13 +73,21 @@ impl Scheduler {
     }
 
     /// Reports on some more tenants. Returns whether there were any to look at.
-    pub(crate) fn report_step(&self, cursor: &mut Cursor, reports: &mut Vec<TenantReport>) -> bool {
+    pub(crate) fn report_step(
+        &self,
+        cursor: &mut Cursor,
+        with_idle: bool,
+        reports: &mut Vec<TenantReport>,
+    ) -> bool {
         let indices = cursor.step(self.tenants.items.span());
         if indices.is_empty() {
             return false;
         }
         for id in indices.filter_map(|index| self.tenants.items.id_at(index)) {
             let tenant = &self.tenants.items[id];
+            if tenant.is_idle() && !with_idle {
+                continue;
+            }
             let mut recent = tenant.recent;
             recent.update(self.clock.period, self.clock.now);
             let group = tenant
@@ -94,6 +105,10 @@ impl Scheduler {
                 name: tenant.name.clone(),
                 in_flight: tenant.in_flight as usize,
                 queued: tenant.queued as usize,
+                usable: self
+                    .cap(standing)
+                    .min((tenant.in_flight + tenant.queued) as usize)
+                    .max(tenant.in_flight as usize),
                 usage: recent.usage.into(),
                 mean_wait: Duration::try_from_secs_f32(recent.waited_seconds / recent.admitted)
                     .unwrap_or_default(),

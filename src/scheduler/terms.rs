@@ -4,6 +4,7 @@ use super::Scheduler;
 use super::event::Tags;
 use super::flows::GroupId;
 use super::lanes::LaneKey;
+use super::portions::portion_of;
 use super::store::NameHash;
 use super::tenants::{Standing, TenantId};
 use crate::name::Name;
@@ -124,12 +125,14 @@ impl Scheduler {
         let declared =
             self.profile_weight(name, lane).or_else(|| self.term(standing, |terms| terms.weight));
         let is_named = standing.listed.is_some() || standing.tier.is_some();
-        declared.unwrap_or(if is_named { Weight::ONE } else { standing.ticket_weight })
+        let whole = declared.unwrap_or(if is_named { Weight::ONE } else { standing.ticket_weight });
+        if lane.is_some() { portion_of(whole, &self.portions.tenants, name) } else { whole }
     }
 
     pub(super) fn group_weight(&self, name: &Name, lane: Option<LaneKey>) -> Weight {
         let other = self.rules.other_weight.filter(|_| *name == Name::OTHER);
-        other.or_else(|| self.declared_group_weight(name, lane)).unwrap_or(Weight::ONE)
+        let whole = other.or_else(|| self.declared_group_weight(name, lane)).unwrap_or(Weight::ONE);
+        if lane.is_some() { portion_of(whole, &self.portions.groups, name) } else { whole }
     }
 
     /// The tenant's standing under the policy in force.

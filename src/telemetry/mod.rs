@@ -1,5 +1,7 @@
 //! Every metric name and tracing event. Nothing here may be called with a partition's lock held.
 
+#[cfg(feature = "fleet")]
+pub(crate) mod fleet;
 #[cfg(feature = "llm")]
 pub(crate) mod llm;
 pub(crate) mod log;

@@ -94,7 +94,7 @@ impl ProfileSeries {
 
 /// The series that last as long as their partition.
 pub(crate) struct PartitionSeries {
-    scope: Scope,
+    pub(super) scope: Scope,
     classes: PerClass<ClassSeries>,
     other_profile: ProfileSeries,
     pub(crate) exempt: Counter,

@@ -195,16 +195,7 @@ fn a_bad_gateway_file_is_named_by_its_cause_and_no_key_is_shown() {
 #[ignore = "needs python3 with the openai package"]
 async fn openais_python_client_works_through_it() {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/check_llm_gateway.py");
-    let mut python = tokio::process::Command::new("python3");
-    // What cargo sets for this test would make the script's own cargo build dependencies again.
-    let is_set_by_cargo =
-        |name: &str| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|start| name.starts_with(start));
-    for (name, _) in
-        std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_set_by_cargo))
-    {
-        python.env_remove(name);
-    }
-    let output = python
+    let output = crate::support::outside_cargo("python3")
         .args([script, &format!("http://{}", engine().await), "--seconds=0", "--profile=dev"])
         .output()
         .await

@@ -1,8 +1,5 @@
 //! Metrics and logs.
 
-use std::io::Write;
-use std::sync::{Arc, Mutex};
-
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tower_fair_admission::{
@@ -10,7 +7,7 @@ use tower_fair_admission::{
     TenantPolicy, Ticket,
 };
 
-use crate::support::{Line, Metrics, assert_near, policy, secs, settle};
+use crate::support::{Line, Log, Metrics, assert_near, policy, secs, settle};
 
 #[tokio::test(start_paused = true)]
 async fn every_outcome_is_counted_under_its_labels() {
@@ -123,28 +120,9 @@ async fn ceilings_are_reported_and_every_metric_is_described_and_documented() {
     metrics.assert_documented();
 }
 
-#[derive(Clone, Default)]
-struct Log(Arc<Mutex<Vec<u8>>>);
-
-impl Write for Log {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        self.0.lock().unwrap().write(bytes)
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_lapse_warns_once_and_tenant_ids_appear_only_at_debug_level() {
-    // Global, because `tracing` caches what is enabled across the threads of all tests.
-    let (log, thread) = (Log::default(), std::thread::current().id());
-    let writer = log.clone();
-    let writer =
-        move || if std::thread::current().id() == thread { writer.clone() } else { Log::default() };
-    tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_writer(writer).init();
-
+    let log = Log::of_this_thread();
     let (feed, receiver) = watch::channel(CapacityRevision::new().with_ceiling("pool", 0));
     let admission = Admission::with_feed(
         Policy::builder().partition("pool", PartitionPolicy::new(8)).build().unwrap(),
@@ -161,10 +139,7 @@ async fn a_lapse_warns_once_and_tenant_ids_appear_only_at_debug_level() {
         feed.send(revision).unwrap();
         settle().await;
     }
-    let text = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
-    let lines_with = |words: &[&str]| {
-        text.lines().filter(|line| words.iter().all(|word| line.contains(word))).count()
-    };
+    let (text, lines_with) = (log.text(), |words| log.lines_with(words));
     assert_eq!(
         [lines_with(&["secret"]), lines_with(&["secret", "forged", "DEBUG"])],
         [1, 1],

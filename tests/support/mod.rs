@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "each test binary uses its own part")]
 
 use std::pin::Pin;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -224,4 +225,53 @@ pub fn metric_sum(text: &str, name: &str, labels: &[&str]) -> f64 {
         .filter(|line| line.starts_with(&start) && labels.iter().all(|label| has(line, label)));
     let values = lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
     values.reduce(|a, b| a + b).unwrap_or_else(|| panic!("no series {name} {labels:?} in:\n{text}"))
+}
+
+/// What the current thread logs from now on, at debug level and above.
+#[derive(Clone, Default)]
+pub struct Log(Arc<Mutex<Vec<u8>>>);
+
+impl Log {
+    pub fn of_this_thread() -> Self {
+        thread_local!(static LOG: Log = Log::default());
+        // One global subscriber, because `tracing` caches what is enabled across all threads.
+        _ = tracing_subscriber::fmt()
+            .with_max_level(tracing::Level::DEBUG)
+            .with_ansi(false)
+            .with_writer(|| LOG.with(Log::clone))
+            .try_init();
+        LOG.with(|log| {
+            log.0.lock().unwrap().clear();
+            log.clone()
+        })
+    }
+
+    pub fn text(&self) -> String {
+        String::from_utf8(self.0.lock().unwrap().clone()).unwrap()
+    }
+
+    pub fn lines_with(&self, words: &[&str]) -> usize {
+        self.text().lines().filter(|line| words.iter().all(|word| line.contains(word))).count()
+    }
+}
+
+impl std::io::Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A command without what cargo sets for a test, which would make another cargo build everything again.
+pub fn outside_cargo(program: &str) -> tokio::process::Command {
+    let mut command = tokio::process::Command::new(program);
+    let is_cargos =
+        |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_cargos)) {
+        command.env_remove(name);
+    }
+    command
 }

@@ -1,0 +1,55 @@
+//! A Redis or Valkey server of our own on loopback, which keeps nothing. `REDIS_SERVER` names the
+//! program, if it is not `redis-server`.
+
+use std::ffi::OsString;
+use std::io;
+use std::net::{TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+pub struct Server {
+    pub port: u16,
+    pub process: Child,
+    _folder: tempfile::TempDir,
+}
+
+pub fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0")
+        .and_then(|listener| listener.local_addr())
+        .expect("no free port")
+        .port()
+}
+
+impl Server {
+    /// `settings` are more arguments, separated by spaces.
+    pub fn start(port: u16, settings: &str) -> io::Result<Self> {
+        let program = std::env::var_os("REDIS_SERVER").unwrap_or(OsString::from("redis-server"));
+        let folder = tempfile::tempdir()?;
+        let process = Command::new(&program)
+            .args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", ""])
+            .args(settings.split_whitespace())
+            .current_dir(&folder)
+            .stdout(Stdio::null())
+            .spawn()
+            .map_err(|error| io::Error::other(format!("cannot run {program:?}: {error}")))?;
+        let server = Self { port, process, _folder: folder };
+        for _ in 0..1000 {
+            if TcpStream::connect(("127.0.0.1", port)).is_ok() {
+                return Ok(server);
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Err(io::Error::other(format!("{program:?} did not start")))
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        _ = self.process.kill();
+        _ = self.process.wait();
+    }
+}

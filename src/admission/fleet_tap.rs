@@ -1,0 +1,55 @@
+//! What a replica in a fleet reads from its partition, and writes back.
+
+use super::tap::Tap;
+use crate::policy::Fallback;
+use crate::scheduler::{Cursor, Portions, TenantReport};
+use crate::telemetry::fleet::FleetSeries;
+
+pub(crate) struct Slots {
+    pub(crate) capacity: usize,
+    /// The larger of those in flight and the ceiling, read together: none can be added beyond it.
+    pub(crate) using: usize,
+    /// The policy's, if that is a number.
+    pub(crate) fallback: Option<usize>,
+}
+
+impl Tap {
+    pub(crate) fn slots(&self) -> Option<Slots> {
+        Some(self.partition.upgrade()?.locked(|state, _| {
+            let (scheduler, limits) = (&state.scheduler, state.scheduler.limits());
+            Slots {
+                capacity: limits.capacity,
+                using: scheduler.occupancy().in_flight.max(scheduler.ceiling()),
+                fallback: if let Fallback::Ceiling(slots) = limits.fallback {
+                    Some(slots)
+                } else {
+                    None
+                },
+            }
+        }))
+    }
+
+    /// Those with a request in flight or queued.
+    pub(crate) fn busy_tenants(&self) -> Option<Vec<TenantReport>> {
+        let (partition, mut cursor, mut tenants) =
+            (self.partition.upgrade()?, Cursor::default(), Vec::new());
+        partition.locked(|state, events| state.scheduler.begin_at(partition.now(), events));
+        while partition
+            .locked(|state, _| state.scheduler.report_step(&mut cursor, false, &mut tenants))
+        {
+        }
+        Some(tenants)
+    }
+
+    pub(crate) fn set_portions(&self, portions: &Portions) {
+        if let Some(partition) = self.partition.upgrade() {
+            partition.operate(|state, _| state.scheduler.set_portions(portions));
+        }
+    }
+
+    pub(crate) fn fleet_series(&self) -> Option<FleetSeries> {
+        self.partition
+            .upgrade()
+            .map(|partition| FleetSeries::new(&partition.name, &partition.series))
+    }
+}

@@ -1,0 +1,167 @@
+//! One ceiling, and fair shares, across replicas. Needs the `fleet` feature, and Redis 7.0 or Valkey.
+//!
+//! On a short tick each replica reports its demand, and gets an expiring lease on part of the fleet's
+//! ceiling. No request waits for the server.
+//!
+//! ```no_run
+//! use tokio::sync::watch;
+//! use tower_fair_admission::fleet::{Fleet, FleetCeiling};
+//! use tower_fair_admission::{Admission, CapacityRevision, Fallback, PartitionPolicy, Policy};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! // Six replicas share 96 slots. Any one may lease them all; without the server each takes 16.
+//! let partition = PartitionPolicy::new(96).fallback(Fallback::Ceiling(16));
+//! let (ceilings, feed) = watch::channel(CapacityRevision::new());
+//! let admission = Admission::with_feed(Policy::builder().partition("api", partition).build()?, feed)?;
+//!
+//! let fleet = Fleet::new("redis://:password@127.0.0.1:6379", "search")?;
+//! tokio::spawn(fleet.join(&admission, FleetCeiling::new("api", 96), ceilings)?);
+//! # Ok(()) }
+//! ```
+
+mod demand;
+mod error;
+mod member;
+mod server;
+
+use std::fmt;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+pub use self::error::FleetError;
+use self::member::Member;
+use self::server::Server;
+use crate::admission::Admission;
+use crate::name::Name;
+use crate::policy::PolicyError;
+use crate::revision::CapacityRevision;
+
+/// The replicas that use one server under one name. See [`fleet`](self) for an example.
+#[derive(Clone)]
+#[must_use = "a fleet does nothing until it is joined"]
+pub struct Fleet {
+    server: Server,
+    name: String,
+    tick: Duration,
+}
+
+impl Fleet {
+    /// `url` is `redis://[user:password@]host[:port][/db]`, or `rediss://` for TLS; in a cluster,
+    /// that of any node. `name` is in every key, so that several services can use one server.
+    ///
+    /// It does not connect. For TLS it sets rustls's default provider, if the process has none yet.
+    ///
+    /// # Errors
+    ///
+    /// If the URL is not of that form.
+    pub fn new(url: impl AsRef<str>, name: impl AsRef<str>) -> Result<Self, FleetError> {
+        let (server, name) = (Server::parse(url.as_ref())?, name.as_ref().to_owned());
+        Ok(Self { server, name, tick: Duration::from_millis(250) })
+    }
+
+    /// Checks the server's certificate against these roots, in PEM, instead of the system's.
+    ///
+    /// # Errors
+    ///
+    /// If the URL is not `rediss://`, or a certificate cannot be read.
+    pub fn root_certificates(self, pem: impl AsRef<[u8]>) -> Result<Self, FleetError> {
+        Ok(Self { server: self.server.trusting(pem.as_ref())?, ..self })
+    }
+
+    /// Sets the time between reports, from 10 ms to a minute. The default is 250 ms. The server has two
+    /// ticks to answer, and a lease lasts twelve. Give every replica the same.
+    pub fn tick(self, tick: Duration) -> Self {
+        Self { tick: tick.clamp(Duration::from_millis(10), Duration::from_secs(60)), ..self }
+    }
+
+    /// Connects once, to find a wrong address or password at start-up. Nothing else needs it: a replica
+    /// that joins while the server is out of reach runs on its fallback, and logs this same error.
+    ///
+    /// # Errors
+    ///
+    /// If the server does not answer within five seconds, or refuses the password or the script.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn check(&self) -> Result<(), FleetError> {
+        self.server.check(Duration::from_secs(5)).await
+    }
+
+    /// Makes the future that keeps one partition's lease, and publishes it on `ceilings`; spawn it.
+    /// The partition's ceiling is zero from now until the first answer, or the first failure.
+    ///
+    /// The future completes when the partition is gone, and requests never wake it.
+    ///
+    /// # Errors
+    ///
+    /// If the admission has no feed, the partition is not declared, or its fallback is not a
+    /// [`Fallback::Ceiling`](crate::Fallback::Ceiling).
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future leaves the fleet: the lease lapses, and the fallback applies.
+    pub fn join(
+        &self,
+        admission: &Admission,
+        ceiling: FleetCeiling,
+        ceilings: watch::Sender<CapacityRevision>,
+    ) -> Result<impl Future<Output = ()> + Send + use<>, PolicyError> {
+        Ok(Member::new(self, admission.tap(&ceiling.partition)?, ceiling, ceilings)?.run())
+    }
+}
+
+impl fmt::Debug for Fleet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fleet")
+            .field("server", &self.server.address().to_string())
+            .field("name", &self.name)
+            .field("tick", &self.tick)
+            .finish()
+    }
+}
+
+/// How many requests all replicas together may run in one partition. Where replicas disagree, the
+/// least holds.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct FleetCeiling {
+    partition: String,
+    slots: usize,
+    feed: Option<watch::Receiver<CapacityRevision>>,
+}
+
+impl FleetCeiling {
+    /// A fixed ceiling.
+    pub fn new(partition: impl AsRef<str>, slots: usize) -> Self {
+        Self { partition: partition.as_ref().to_owned(), slots, feed: None }
+    }
+
+    /// Lowers it to the partition's ceiling on `feed`, while that has one. This must be another channel
+    /// than the admission's own, which carries the lease.
+    ///
+    /// ```no_run
+    /// # use tokio::sync::watch;
+    /// # use tower_fair_admission::capacity::{EngineController, Engines};
+    /// # use tower_fair_admission::fleet::{Fleet, FleetCeiling};
+    /// # use tower_fair_admission::{Admission, CapacityRevision, PolicyError};
+    /// # fn join(fleet: Fleet, admission: Admission, engines: Engines, ceilings: watch::Sender<CapacityRevision>) -> Result<(), PolicyError> {
+    /// let (totals, total) = watch::channel(CapacityRevision::new());
+    /// tokio::spawn(admission.control("llama", EngineController::new(engines), totals)?);
+    /// tokio::spawn(fleet.join(&admission, FleetCeiling::new("llama", 512).follow(total), ceilings)?);
+    /// # Ok(()) }
+    /// ```
+    pub fn follow(self, feed: watch::Receiver<CapacityRevision>) -> Self {
+        Self { feed: Some(feed), ..self }
+    }
+
+    fn now(&self) -> usize {
+        let feed = self.feed.as_ref().filter(|feed| feed.has_changed().is_ok());
+        let entry =
+            feed.and_then(|feed| feed.borrow().ceilings.get(&Name::new(&self.partition)).copied());
+        let live = entry.filter(|entry| entry.expiry.is_none_or(|expiry| expiry > Instant::now()));
+        live.map_or(self.slots, |entry| entry.ceiling.min(self.slots))
+    }
+}

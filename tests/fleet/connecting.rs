@@ -1,0 +1,132 @@
+//! URLs, passwords, TLS and clusters.
+
+use std::process::Command;
+
+use tokio::sync::watch;
+use tower_fair_admission::fleet::{Fleet, FleetCeiling};
+use tower_fair_admission::{Admission, CapacityRevision, PartitionPolicy};
+
+use crate::server::{Server, free_port};
+use crate::support::{Log, eventually, policy};
+use crate::{CEILING, FALLBACK, LEASE, LEASES_KEY, Replica, command, leases_become};
+
+fn replica(fleet: &Fleet) -> [Replica; 1] {
+    [Replica::of(fleet, policy(CEILING), FleetCeiling::new("api", CEILING), CEILING)]
+}
+
+#[test]
+fn a_wrong_url_is_an_error_without_the_password() {
+    for url in [
+        "",
+        "127.0.0.1:6379",
+        "http://:secret@host",
+        "redis://:secret@host:port",
+        "redis://:secret",
+        "redis://secret:1#x@host",
+        "redis://:secret@host/x",
+    ] {
+        let error = Fleet::new(url, "test").unwrap_err();
+        let text = format!("{error} {error:?}");
+        assert!(text.contains("must be like `redis://") && !text.contains("secret"), "{text}");
+    }
+    let fleet = Fleet::new("redis://user:secret@127.0.0.1:1", "test").unwrap();
+    assert!(!format!("{fleet:?}").contains("secret"));
+}
+
+#[tokio::test]
+async fn joining_needs_a_stated_fallback() {
+    let (ceilings, feed) = watch::channel(CapacityRevision::new());
+    let admission = Admission::with_feed(
+        policy(1).partition("api", PartitionPolicy::new(1)).build().unwrap(),
+        feed,
+    )
+    .unwrap();
+    let joined = Fleet::new("redis://127.0.0.1:1", "test").unwrap().join(
+        &admission,
+        FleetCeiling::new("api", 1),
+        ceilings,
+    );
+    assert_eq!(joined.err().unwrap().field(), r#"partition."api".fallback"#);
+}
+
+#[tokio::test]
+async fn a_replica_that_starts_without_its_server_runs_on_the_fallback() {
+    let port = free_port();
+    let fleet = Fleet::new(format!("redis://:secret@127.0.0.1:{port}"), "test").unwrap();
+    let error = fleet.check().await.unwrap_err().to_string();
+    assert!(error.contains(&format!("127.0.0.1:{port}: Connection refused")), "{error}");
+    let replicas = replica(&fleet);
+    assert_eq!(replicas[0].lease(), 0);
+    leases_become(&replicas, LEASE, &[FALLBACK]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_password_works_and_a_wrong_one_is_named_but_not_shown() {
+    let (log, server) =
+        (Log::of_this_thread(), Server::start(free_port(), "--requirepass right/secret").unwrap());
+    let fleet =
+        |user: &str| Fleet::new(server.url().replace("//", &format!("//{user}")), "test").unwrap();
+    for user in [":wrong-secret@", "nobody:wrong-secret@", ""] {
+        let error = fleet(user).check().await.unwrap_err().to_string();
+        assert!(
+            error.to_lowercase().contains("authentication") && !error.contains("secret"),
+            "{error}"
+        );
+    }
+    leases_become(&replica(&fleet(":wrong-secret@")), LEASE, &[FALLBACK]).await;
+    assert_eq!([log.lines_with(&["WARN", "authentication"]), log.lines_with(&["secret"])], [1, 0]);
+
+    fleet(":right%2Fsecret@").check().await.unwrap();
+    leases_become(&replica(&fleet(":right%2Fsecret@")), LEASE, &[CEILING]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server and openssl"]
+async fn tls_works_and_an_unknown_certificate_is_refused() {
+    let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=test -keyout key -out cert \
+        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
+    assert!(
+        Command::new("openssl")
+            .args(request.split_whitespace())
+            .current_dir(&folder)
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    let path = folder.path().display();
+    let settings = format!(
+        "--tls-port {port} --tls-cert-file {path}/cert --tls-key-file {path}/key --tls-auth-clients no --requirepass secret"
+    );
+    let _server = Server::start(free_port(), &settings).unwrap();
+    eventually("it listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()).await;
+
+    let fleet = Fleet::new(format!("rediss://:secret@127.0.0.1:{port}"), "test").unwrap();
+    let error = fleet.check().await.unwrap_err().to_string();
+    assert!(error.contains("certificate"), "{error}");
+    let fleet =
+        fleet.root_certificates(std::fs::read(folder.path().join("cert")).unwrap()).unwrap();
+    leases_become(&replica(&fleet), LEASE, &[CEILING]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn in_a_cluster_any_node_will_do() {
+    let buses = [free_port(), free_port()];
+    let [owner, other] = buses.map(|bus| {
+        Server::start(free_port(), &format!("--cluster-enabled yes --cluster-port {bus}")).unwrap()
+    });
+    command::<()>(&owner, &["CLUSTER", "ADDSLOTSRANGE", "0", "16383"]);
+    command::<()>(
+        &other,
+        &["CLUSTER", "MEET", "127.0.0.1", &owner.port.to_string(), &buses[0].to_string()],
+    );
+    let is_up = |node| command::<String>(node, &["CLUSTER", "INFO"]).contains("cluster_state:ok");
+    eventually("the cluster forms", || is_up(&owner) && is_up(&other)).await;
+
+    let replicas = [Replica::new(&owner).busy("a"), Replica::new(&other).busy("b")];
+    leases_become(&replicas, 2 * LEASE, &[15, 15]).await;
+    assert_eq!(command::<usize>(&owner, &["HLEN", LEASES_KEY]), 2);
+}
