@@ -32,7 +32,22 @@
 //! | move the ceiling while running | [`Admission::with_feed`], [`Admission::reconfigure`] |
 //! | find the ceiling automatically | [`capacity`] |
 //! | see who is flooding | [`Admission::snapshot`] |
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `http` (default) | `FairAdmissionLayer::http`, `HeaderExtractor` and `ExtensionExtractor` |
+//! | `config` | `Policy::load`, `Admission::reload`, and serde for [`Policy`] |
+//! | `status` | `StatusService`, a live status page |
+//! | `scrape` | `capacity::Scraper`, which reads LLM engines' metrics |
+//! | `llm` | The module `llm`: fairness in tokens |
+//! | `fleet` | The module `fleet`: one ceiling across replicas, on Redis or Valkey |
+//!
+//! Metrics go through the [`metrics`](https://docs.rs/metrics) facade, version 0.25. Install the
+//! recorder before making the [`Admission`].
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
 

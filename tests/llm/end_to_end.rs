@@ -157,7 +157,8 @@ async fn the_engine_gets_the_body_unchanged_and_never_the_clients_key() {
     let engine = serve(Router::new().route("/v1/chat/completions", post(echo))).await;
     let gateway = start(&[engine], "api_key = 'engine-key'").await;
     let body = json!({ "model": "m", "prompt": "é".repeat(3 << 20) });
-    assert!(text(ask(gateway.api, "sk-a", body.clone()).await).await == body.to_string());
+    let (sent, received) = (body.to_string(), text(ask(gateway.api, "sk-a", body).await).await);
+    assert!(sent == received);
 }
 
 #[tokio::test]
