@@ -75,9 +75,9 @@ class Gateway:
         return sum(int(line.split()[-1]) for line in lines if line.startswith("fair_admission_settled_cost_total"))
 
 
-def ask(client, model, **options):
+def ask(client, model, max_tokens=16, **options):
     return client.chat.completions.create(
-        model=model, messages=MESSAGES, max_tokens=16, extra_body={"ignore_eos": True}, **options
+        model=model, messages=MESSAGES, max_tokens=max_tokens, extra_body={"ignore_eos": True}, **options
     )
 
 
@@ -163,17 +163,18 @@ def check_fairness(gateway, engine, model, seconds):
 
 
 def check_retry(gateway, model):
-    gateway.set_policy(capacity=0, queue_budget=0)
-    wait_until(lambda: gateway.pool()["capacity"] == 0)
+    gateway.set_policy(capacity=1, queue_budget=0)
+    wait_until(lambda: gateway.pool()["capacity"] == 1)
+    blocker = ask(openai.OpenAI(base_url=gateway.url, api_key="sk-flood"), model, max_tokens=900, stream=True)
     sent, answers = [], []
 
     def on_response(response):
         answers.append((time.monotonic(), response))
-        gateway.set_policy(capacity=32, queue_budget=1024)
-        wait_until(lambda: gateway.pool()["capacity"] == 32)
+        blocker.close()
 
     hooks = {"request": [lambda _: sent.append(time.monotonic())], "response": [on_response]}
-    ask(openai.OpenAI(base_url=gateway.url, api_key="sk-quiet", http_client=openai.DefaultHttpxClient(event_hooks=hooks)), model)
+    watched = openai.DefaultHttpxClient(event_hooks=hooks)
+    ask(openai.OpenAI(base_url=gateway.url, api_key="sk-quiet", http_client=watched), model)
     statuses = [response.status_code for _, response in answers]
     refused_at, refusal = answers[0]
     asked, waited = int(refusal.headers.get("retry-after-ms", 0)) / 1000, sent[-1] - refused_at
