@@ -11,6 +11,7 @@
 /// assert_eq!((decision.ceiling(), decision.reason()), (Some(16), "pool_size"));
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
 pub struct Decision {
     ceiling: Option<usize>,
     reason: &'static str,

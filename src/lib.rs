@@ -18,6 +18,7 @@
 //!     request.extensions().get::<Account>().map(|account| Ticket::new(&account.0))
 //! });
 //! let app: Router = Router::new().route("/", get(async || "hello")).layer(layer.http());
+//! // Add authentication after this, so that it runs first. A request without a ticket gets 403.
 //! # }
 //! # Ok::<(), tower_fair_admission::PolicyError>(())
 //! ```

@@ -127,7 +127,8 @@ impl Rejection {
     }
 
     /// How long to wait before trying again: from 1 to 60 seconds, estimated from the tenant's
-    /// backlog and the rate at which it drains, with jitter.
+    /// backlog and the rate at which it drains, with jitter. It is always 60 where a retry
+    /// [cannot help](Reason::is_retryable).
     pub fn retry_after(&self) -> Duration {
         Duration::from_millis(self.verdict.retry_after_millis.into())
     }

@@ -79,7 +79,7 @@ impl CapacityRevision {
 
 /// What the capacity feed says about a partition. Unless it is `Live`, the partition's
 /// [`Fallback`](crate::Fallback) applies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum FeedState {
     /// The latest revision has a ceiling for the partition that has not expired.

@@ -160,7 +160,8 @@ impl Ticket {
         self
     }
 
-    /// Sets the tenant's weight, unless the policy names the tenant or its tier, or sets a default.
+    /// Sets the tenant's weight. It is ignored if the policy has an entry for the tenant or its tier, even
+    /// one without a weight, or gives the default tenant a weight.
     ///
     /// The tenant's latest ticket decides, for its waiting requests too. A weight that is not
     /// finite and positive is ignored; others are clamped to `1e-6..=1e6`.

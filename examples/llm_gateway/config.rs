@@ -13,8 +13,8 @@ pub struct Config {
     pub listen: SocketAddr,
     pub admin_listen: SocketAddr,
     pub policy: PathBuf,
-    pub input_price: u32,
-    pub output_price: u32,
+    pub input_price: u64,
+    pub output_price: u64,
     pub keys: HashMap<String, String>,
     pub partition: BTreeMap<String, Partition>,
 }

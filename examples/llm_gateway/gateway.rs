@@ -75,7 +75,7 @@ pub fn start(
     });
     let fair = FairAdmissionLayer::new(admission.clone(), ExtensionExtractor::new());
     let layers = ServiceBuilder::new()
-        .layer(estimate.prices(config.input_price, config.output_price))
+        .layer(estimate.input_price(config.input_price).output_price(config.output_price))
         .layer(fair.http().on_rejection(openai_rejection))
         .layer(MeterLayer::new())
         // The estimate has a limit of its own.

@@ -151,7 +151,7 @@ impl Upstream {
                 "every engine is full",
             )
         };
-        (Extension(Refund), [(RETRY_AFTER, "1")], response).into_response()
+        (Extension(Refund::new()), [(RETRY_AFTER, "1")], response).into_response()
     }
 }
 
@@ -164,7 +164,7 @@ fn pass_on(
         head.headers.remove(name);
     }
     if head.status == StatusCode::TOO_MANY_REQUESTS {
-        head.extensions.insert(Refund);
+        head.extensions.insert(Refund::new());
     }
     let body = body.map_frame(move |frame| {
         let _held_until_the_body_is_dropped = &room;

@@ -96,7 +96,12 @@ impl Partition {
 }
 
 /// Ends the watching task when the last handle, future and permit have let go of it.
-pub(super) struct Watcher(AbortHandle);
+pub(super) struct Watcher {
+    task: AbortHandle,
+    /// To tell the channel from others.
+    #[cfg(feature = "fleet")]
+    pub(super) feed: watch::Receiver<CapacityRevision>,
+}
 
 impl Watcher {
     /// Only a revision or an expiry wakes the task: it shares nothing with requests but the lock.
@@ -106,6 +111,8 @@ impl Watcher {
         mut feed: watch::Receiver<CapacityRevision>,
     ) -> Self {
         let roster = EndsFeed(roster);
+        #[cfg(feature = "fleet")]
+        let kept = feed.clone();
         let task = runtime.spawn(async move {
             loop {
                 // Read before the revision is applied, so that no expiry falls between the two.
@@ -123,13 +130,17 @@ impl Watcher {
                 }
             }
         });
-        Self(task.abort_handle())
+        Self {
+            task: task.abort_handle(),
+            #[cfg(feature = "fleet")]
+            feed: kept,
+        }
     }
 }
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        self.0.abort();
+        self.task.abort();
     }
 }
 

@@ -1,7 +1,11 @@
 //! What a replica in a fleet reads from its partition, and writes back.
 
+use tokio::sync::watch;
+
+use super::Admission;
 use super::tap::Tap;
 use crate::policy::Fallback;
+use crate::revision::CapacityRevision;
 use crate::scheduler::{Cursor, Portions, TenantReport};
 use crate::telemetry::fleet::FleetSeries;
 
@@ -11,6 +15,12 @@ pub(crate) struct Slots {
     pub(crate) using: usize,
     /// The policy's, if that is a number.
     pub(crate) fallback: Option<usize>,
+}
+
+impl Admission {
+    pub(crate) fn follows(&self, feed: &watch::Receiver<CapacityRevision>) -> bool {
+        self.shared.watcher.as_ref().is_some_and(|watcher| watcher.feed.same_channel(feed))
+    }
 }
 
 impl Tap {

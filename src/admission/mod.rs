@@ -21,6 +21,7 @@ mod timer;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -68,6 +69,7 @@ struct Shared {
     routes: Routes,
     roster: Arc<Roster>,
     watcher: Option<Arc<Watcher>>,
+    has_refused: AtomicBool,
 }
 
 impl Admission {
@@ -104,10 +106,8 @@ impl Admission {
     ) -> Result<Self, PolicyError> {
         require_partitions(&policy.rules)?;
         let runtime = Handle::try_current().map_err(|_| {
-            PolicyError::new(
-                "with_feed",
-                "called outside a tokio runtime",
-                "called inside one, to watch the feed",
+            PolicyError::of_setup(
+                "`with_feed` was called outside a tokio runtime, and needs one to watch the feed",
             )
         })?;
         let revision = feed.borrow().clone();
@@ -123,6 +123,7 @@ impl Admission {
                 routes: Routes::new(Table { rules, partitions }),
                 roster,
                 watcher,
+                has_refused: AtomicBool::new(false),
             }),
         }
     }
@@ -130,6 +131,7 @@ impl Admission {
     /// Takes a slot, or a place in the queue, **now**, and returns the future of the outcome.
     ///
     /// For its timeout to fire on time, poll it on a tokio runtime that has timers enabled.
+    /// It fails with a [`Rejection`] for any [`Reason`] but `Refused` and `Idle`.
     pub fn acquire(&self, ticket: Ticket) -> Acquire {
         Acquire::new(self.enter(&ticket))
     }
@@ -188,6 +190,9 @@ impl Admission {
 
     /// Rejects a request that has no ticket.
     pub(crate) fn refuse(&self) -> Pending {
+        if !self.shared.has_refused.swap(true, Relaxed) {
+            log::first_refusal();
+        }
         let (partition, _) = self.shared.routes.find(None);
         let observe = self.shared.routes.table().rules.default_limits().observe;
         let kind = if observe {
@@ -219,7 +224,7 @@ impl Admission {
     /// If the policy changes the [`charge`](crate::PolicyBuilder::charge) or the
     /// [`name`](crate::PolicyBuilder::name), or declares no partition although there is a feed.
     pub fn reconfigure(&self, policy: Policy) -> Result<(), PolicyError> {
-        let (Shared { routes, roster, watcher }, rules) = (&*self.shared, policy.rules);
+        let (Shared { routes, roster, watcher, .. }, rules) = (&*self.shared, policy.rules);
         let current = routes.table().rules.clone();
         require_same("charge", &rules.charge, &current.charge)?;
         require_same("name", &rules.name, &current.name)?;
@@ -247,8 +252,8 @@ impl Admission {
 
     /// Throttles or blocks one tenant in every partition, replacing any override that it has.
     /// Overrides outlast [`reconfigure`](Self::reconfigure), and show in the [`snapshot`](Self::snapshot).
-    pub fn set_override(&self, tenant: impl AsRef<str>, order: Override) {
-        self.change_override(tenant.as_ref(), Some(order));
+    pub fn set_override(&self, tenant: impl AsRef<str>, limit: Override) {
+        self.change_override(tenant.as_ref(), Some(limit));
     }
 
     /// Lifts the tenant's override, if it has one.
@@ -272,6 +277,16 @@ impl Admission {
 
     /// Rejects every waiting request, and all that come later, with [`Reason::Closed`].
     /// Requests that hold a slot go on, and so do exempt ones.
+    ///
+    /// ```
+    /// # use tower_fair_admission::{Admission, Policy};
+    /// # #[tokio::main] async fn main() {
+    /// # let admission = Admission::new(Policy::builder().capacity(8).build().unwrap());
+    /// // To shut down gracefully:
+    /// admission.close();
+    /// admission.drained().await;
+    /// # }
+    /// ```
     pub fn close(&self) {
         self.shared.roster.close();
         let name = self.shared.routes.table().rules.name.clone();
@@ -304,8 +319,8 @@ fn require_partitions(rules: &Rules) -> Result<(), PolicyError> {
     if rules.declares_partitions {
         return Ok(());
     }
-    let allowed =
-        "declared to use a capacity feed, because each ceiling names the partition that it is for";
+    let allowed = "declared to use a capacity feed, because each ceiling names its partition: \
+        replace `.capacity(n)` with `.partition(name, PartitionPolicy::new(n))`";
     Err(PolicyError::new("partition", "not declared", allowed))
 }
 

@@ -139,6 +139,15 @@ impl Permit {
     /// Completes if the slot is taken back, by preemption or the idle timeout; with both off it never
     /// does. The slot is then already another request's, so stop the work.
     ///
+    /// ```
+    /// # async fn run(mut permit: tower_fair_admission::Permit, work: impl Future<Output = ()>) {
+    /// tokio::select! {
+    ///     () = work => {}
+    ///     rejection = permit.revoked() => eprintln!("{rejection}"),
+    /// }
+    /// # }
+    /// ```
+    ///
     /// # Cancel safety
     ///
     /// Dropping the future changes nothing.
@@ -225,7 +234,9 @@ impl Meter {
     }
 
     /// Tells the partition's [controller](crate::capacity) that the backend timed out on this request,
-    /// or refused it for lack of room. It changes no charge. Call it before the response's first frame,
+    /// or refused it for lack of room. It changes no charge, and does nothing without a controller.
+    ///
+    /// Call it before the response's first frame,
     /// and before any refund; and only for faults that a tenant cannot cause on purpose.
     pub fn overloaded(&self) {
         self.stop_timing(Ending::Overloaded);
@@ -242,6 +253,17 @@ impl Meter {
     /// Keeps the slot until the guard is dropped too, for work that outlives its request: a
     /// spawned query, or an upgraded connection. It also rules out preemption.
     /// `None` if the request holds no slot.
+    ///
+    /// ```
+    /// # async fn long_query() {}
+    /// # fn handle(meter: tower_fair_admission::Meter) {
+    /// let guard = meter.guard();
+    /// tokio::spawn(async move {
+    ///     long_query().await;
+    ///     drop(guard);
+    /// });
+    /// # }
+    /// ```
     pub fn guard(&self) -> Option<SlotGuard> {
         let (partition, request) = self.target.as_ref()?;
         let (partition, request) = (partition.upgrade()?, *request);

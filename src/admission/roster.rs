@@ -135,7 +135,7 @@ fn apply_override(partition: &Partition, tenant: &Name, in_force: Option<Overrid
         max_in_flight: order.max_in_flight,
         expiry: expiry.map_or(Time::NEVER, |expiry| partition.time_at(expiry)),
     });
-    let evict = in_force.is_some_and(|in_force| in_force.order.evict_waiters);
+    let evict = in_force.is_some_and(|in_force| in_force.order.evict_queued);
     partition.locked(|state, events| {
         state.scheduler.begin_at(partition.now(), events);
         state.scheduler.set_override(tenant, throttle, evict, events);

@@ -25,6 +25,7 @@ use crate::ticket::{Class, PerClass};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Snapshot {
     pub(super) partitions: Vec<PartitionSnapshot>,
     pub(super) overrides: Vec<OverrideSnapshot>,

@@ -26,8 +26,9 @@ impl Admission {
     /// For a loop that will publish the partition's ceiling.
     pub(crate) fn tap(&self, partition: &str) -> Result<Tap, PolicyError> {
         if self.shared.watcher.is_none() {
-            let allowed = "made by `Admission::with_feed`, or it follows no ceiling";
-            return Err(PolicyError::new("admission", "without a feed", allowed));
+            return Err(PolicyError::of_setup(
+                "the admission follows no ceiling: make it with `Admission::with_feed`",
+            ));
         }
         let table = self.shared.routes.table();
         let Some(position) = table.rules.partitions.position(&Name::new(partition)) else {

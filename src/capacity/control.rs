@@ -23,8 +23,11 @@ const LIFETIME_IN_REFRESHES: u32 = 5;
 
 impl Admission {
     /// Makes the future that runs `controller` for one partition; spawn it. The first step is taken
-    /// now. Controllers of other partitions can publish on clones of `ceilings`.
-    /// See [`capacity`](crate::capacity).
+    /// now. See [`capacity`](crate::capacity).
+    ///
+    /// `ceilings` is the sender of the channel that [`with_feed`](Self::with_feed) was given, and other
+    /// partitions' controllers can use clones of it. On any other channel the decisions are only
+    /// shown, for you or a fleet to act on.
     ///
     /// # Errors
     ///

@@ -27,6 +27,8 @@ use crate::decision::Decision;
 ///     }
 /// }
 /// ```
+///
+/// To test one, run it on tokio's paused clock.
 pub trait Controller {
     /// Decides the ceiling from what has happened since the last step. It should not block.
     fn step(&mut self, seen: &Observation) -> Decision;
@@ -34,6 +36,16 @@ pub trait Controller {
     /// How long until the next step. It is asked after each one, and kept to 1 ms or more.
     fn interval(&self) -> Duration {
         Duration::from_millis(250)
+    }
+}
+
+impl<C: Controller + ?Sized> Controller for Box<C> {
+    fn step(&mut self, seen: &Observation) -> Decision {
+        (**self).step(seen)
+    }
+
+    fn interval(&self) -> Duration {
+        (**self).interval()
     }
 }
 
@@ -67,7 +79,8 @@ impl Observation {
         self.levels.queued
     }
 
-    /// Responses that began. Errors, refunds and requests that were given up are left out.
+    /// Responses that began, whatever their status. Left out are an `Err` of the inner service, and
+    /// requests that were given up, refunded or marked as overloaded.
     pub fn responses(&self) -> u64 {
         self.timings.responded.count
     }

@@ -3,7 +3,7 @@
 //! | The backend | Use |
 //! |---|---|
 //! | is anything that gets slower when it has too much to do | [`LatencyController`] |
-//! | is a fleet of LLM engines that report their load | [`EngineController`] |
+//! | is a set of LLM engines that report their load | [`EngineController`] |
 //! | tells you in some other way | your own [`Controller`] |
 //!
 //! ```

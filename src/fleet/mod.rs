@@ -70,9 +70,9 @@ impl Fleet {
         Ok(Self { server: self.server.trusting(pem.as_ref())?, ..self })
     }
 
-    /// Sets the time between reports, from 10 ms to a minute. The default is 250 ms. The server has two
+    /// Sets the length of a tick, the time between reports, from 10 ms to a minute. The default is 250 ms. The server has two
     /// ticks to answer, and a lease lasts twelve. Give every replica the same.
-    pub fn tick(self, tick: Duration) -> Self {
+    pub fn interval(self, tick: Duration) -> Self {
         Self { tick: tick.clamp(Duration::from_millis(10), Duration::from_secs(60)), ..self }
     }
 
@@ -97,8 +97,8 @@ impl Fleet {
     ///
     /// # Errors
     ///
-    /// If the admission has no feed, the partition is not declared, or its fallback is not a
-    /// [`Fallback::Ceiling`](crate::Fallback::Ceiling).
+    /// If `ceilings` does not send to the admission's feed, or `ceiling` follows that feed; if the
+    /// partition is not declared, or its fallback is not a [`Fallback::Ceiling`](crate::Fallback::Ceiling).
     ///
     /// # Cancel safety
     ///
@@ -109,7 +109,18 @@ impl Fleet {
         ceiling: FleetCeiling,
         ceilings: watch::Sender<CapacityRevision>,
     ) -> Result<impl Future<Output = ()> + Send + use<>, PolicyError> {
-        Ok(Member::new(self, admission.tap(&ceiling.partition)?, ceiling, ceilings)?.run())
+        let tap = admission.tap(&ceiling.partition)?;
+        if !admission.follows(&ceilings.subscribe()) {
+            return Err(PolicyError::of_setup(
+                "`ceilings` must be the sender of the admission's feed",
+            ));
+        }
+        if ceiling.feed.as_ref().is_some_and(|feed| admission.follows(feed)) {
+            return Err(PolicyError::of_setup(
+                "a fleet's ceiling must follow another channel than the admission's feed",
+            ));
+        }
+        Ok(Member::new(self, tap, ceiling, ceilings)?.run())
     }
 }
 

@@ -8,6 +8,7 @@ use http::{HeaderName, Response};
 use tower_layer::Layer;
 
 use super::HttpAdmission;
+use crate::admission::Meter;
 use crate::layer::FairAdmissionLayer;
 use crate::rejection::Rejection;
 
@@ -21,7 +22,7 @@ impl<E: Clone, H: Clone> FairAdmissionLayer<E, H> {
 /// Admits HTTP and gRPC requests fairly. Made by [`FairAdmissionLayer::http`].
 ///
 /// A request holds its slot until its response body ends, fails or is dropped, and finds its
-/// [`Meter`](crate::Meter) in its extensions. The inner service's error type is kept, because a
+/// [`Meter`] in its extensions. The inner service's error type is kept, because a
 /// rejection is a response, with the [`Rejection`] in its extensions:
 ///
 /// | [`Reason`](crate::Reason) | HTTP | gRPC |
@@ -34,6 +35,7 @@ impl<E: Clone, H: Clone> FairAdmissionLayer<E, H> {
 ///
 /// The body is `application/problem+json`, and its `code` is [`Reason::as_str`](crate::Reason::as_str).
 /// Where a retry can help there is a `Retry-After` or `grpc-retry-pushback-ms` header.
+/// `Idle` comes only after the response has begun, so it is an error of the body.
 ///
 /// ```
 /// use axum::{Router, http::HeaderName, routing::get};
@@ -46,7 +48,11 @@ impl<E: Clone, H: Clone> FairAdmissionLayer<E, H> {
 ///     .layer(FairAdmissionLayer::new(admission, tenants).http());
 /// # Ok::<(), tower_fair_admission::PolicyError>(())
 /// ```
+///
+/// Under tonic, a closure's parameter is `&http::Request<tonic::body::Body>`. A service's own interceptor
+/// runs inside this layer, so authenticate in a layer that is added before it.
 #[derive(Clone)]
+#[must_use = "`.http()` makes a new layer, and leaves the plain one as it is"]
 pub struct HttpAdmissionLayer<E, H = ()> {
     pub(super) layer: FairAdmissionLayer<E, H>,
     /// `None` until one is set, which spares each request a reference count.
@@ -61,13 +67,36 @@ pub(super) struct Options {
     pub(super) responder: Option<Arc<Responder>>,
 }
 
+impl<E> HttpAdmissionLayer<E> {
+    /// As [`FairAdmissionLayer::on_result`]. The hook sees the response's head.
+    ///
+    /// ```
+    /// # use tower_fair_admission::{Admission, ExtensionExtractor, FairAdmissionLayer, Policy};
+    /// use axum::{Router, response::Response, routing::get};
+    ///
+    /// # let admission = Admission::new(Policy::builder().capacity(8).build().unwrap());
+    /// # let layer = FairAdmissionLayer::new(admission, ExtensionExtractor::new());
+    /// let layer = layer.http().on_result(|result: &Result<Response, _>, meter| {
+    ///     if result.as_ref().is_ok_and(|response| response.status() == 504) {
+    ///         meter.overloaded();
+    ///     }
+    /// });
+    /// let app: Router = Router::new().route("/", get(async || "hello")).layer(layer);
+    /// ```
+    pub fn on_result<Response, Error, H: Fn(&Result<Response, Error>, &Meter)>(
+        self,
+        hook: H,
+    ) -> HttpAdmissionLayer<E, H> {
+        HttpAdmissionLayer { layer: self.layer.on_result(hook), options: self.options }
+    }
+}
+
 impl<E, H> HttpAdmissionLayer<E, H> {
     /// Names a response header that works as [`Refund`] does, for inner code that can only set
     /// headers, such as a proxied upstream.
     ///
     /// It is removed from the response, and from the request too, so that a client cannot have it
     /// echoed back.
-    #[must_use]
     pub fn refund_header(mut self, name: HeaderName) -> Self {
         self.options().refund_header = Some(name);
         self
@@ -84,7 +113,6 @@ impl<E, H> HttpAdmissionLayer<E, H> {
     ///     response.map(|_| format!(r#"{{"error":"{}"}}"#, rejection.reason().as_str()).into())
     /// });
     /// ```
-    #[must_use]
     pub fn on_rejection<F>(mut self, respond: F) -> Self
     where
         F: Fn(&Rejection, Response<Bytes>) -> Response<Bytes> + Send + Sync + 'static,
@@ -120,8 +148,16 @@ impl<E, H> fmt::Debug for HttpAdmissionLayer<E, H> {
 /// use tower_fair_admission::Refund;
 ///
 /// async fn out_of_memory() -> impl IntoResponse {
-///     (StatusCode::TOO_MANY_REQUESTS, Extension(Refund), "try again soon")
+///     (StatusCode::TOO_MANY_REQUESTS, Extension(Refund::new()), "try again soon")
 /// }
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct Refund;
+
+impl Refund {
+    /// The marker.
+    pub fn new() -> Self {
+        Self
+    }
+}

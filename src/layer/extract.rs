@@ -31,6 +31,7 @@ pub trait Extractor<Request> {
     fn extract(&self, request: &Request) -> Option<Ticket>;
 }
 
+#[diagnostic::do_not_recommend]
 impl<Request, F, T> Extractor<Request> for F
 where
     F: Fn(&Request) -> T,

@@ -3,16 +3,22 @@
 use crate::admission::{Meter, Permit};
 
 /// What [`on_result`](super::FairAdmissionLayer::on_result) takes: a closure, or `()` for none.
-pub trait OnResult<Response, Error> {
-    /// Sees a response or an error while its request still holds `permit`.
-    fn on_result(&self, result: &Result<Response, Error>, permit: &Permit);
+/// It is sealed, and is public so that you can name it in bounds.
+pub trait OnResult<Response, Error>: sealed::Hook<Response, Error> {}
+
+impl<Response, Error, H: sealed::Hook<Response, Error>> OnResult<Response, Error> for H {}
+
+mod sealed {
+    pub trait Hook<Response, Error> {
+        fn on_result(&self, result: &Result<Response, Error>, permit: &super::Permit);
+    }
 }
 
-impl<Response, Error> OnResult<Response, Error> for () {
+impl<Response, Error> sealed::Hook<Response, Error> for () {
     fn on_result(&self, _: &Result<Response, Error>, _: &Permit) {}
 }
 
-impl<Response, Error, F: Fn(&Result<Response, Error>, &Meter)> OnResult<Response, Error> for F {
+impl<Response, Error, F: Fn(&Result<Response, Error>, &Meter)> sealed::Hook<Response, Error> for F {
     fn on_result(&self, result: &Result<Response, Error>, permit: &Permit) {
         self(result, &permit.meter());
     }

@@ -43,6 +43,7 @@ use crate::admission::{Admission, Meter};
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
+#[must_use]
 pub struct FairAdmissionLayer<E, H = ()> {
     pub(crate) admission: Admission,
     pub(crate) extractor: E,
@@ -51,7 +52,8 @@ pub struct FairAdmissionLayer<E, H = ()> {
 
 impl<E> FairAdmissionLayer<E> {
     /// A layer that gets each request's ticket from an [`Extractor`]. If that is a closure, write
-    /// out its parameter's type: `|request: &Request| ...`.
+    /// out its parameter's type, as in `|request: &Request| ...`; otherwise the compiler says that
+    /// annotations are needed, or that an implementation of `FnOnce` is not general enough.
     pub fn new(admission: Admission, extractor: E) -> Self {
         Self { admission, extractor, hook: () }
     }

@@ -17,16 +17,16 @@ pub(super) struct Tokens {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Prices {
-    pub(super) input: u32,
-    pub(super) output: u32,
+    pub(super) input: u64,
+    pub(super) output: u64,
 }
 
 impl Prices {
     pub(super) const ONE: Self = Self { input: 1, output: 1 };
 
     pub(super) fn cost(self, tokens: Tokens) -> u64 {
-        let input = tokens.input.saturating_mul(self.input.into());
-        input.saturating_add(tokens.output.saturating_mul(self.output.into()))
+        let input = tokens.input.saturating_mul(self.input);
+        input.saturating_add(tokens.output.saturating_mul(self.output))
     }
 }
 

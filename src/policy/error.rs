@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-/// A policy that cannot be used. It names the field, its value and what is allowed.
+/// A policy that cannot be used, or not in the way that was asked. It names the field, its value and
+/// what is allowed.
 ///
 /// ```
 /// use tower_fair_admission::Policy;
@@ -34,8 +35,13 @@ impl PolicyError {
         }
     }
 
+    /// For a fault in how the parts are put together, which no field is to blame for.
+    pub(crate) fn of_setup(message: &str) -> Self {
+        Self { field: String::new(), message: message.to_owned(), line: None }
+    }
+
     /// The path of the field at fault, such as `tenant."acme".weight`. It is empty if the fault
-    /// is with a file as a whole.
+    /// is with no one field.
     pub fn field(&self) -> &str {
         &self.field
     }

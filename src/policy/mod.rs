@@ -29,7 +29,7 @@ use crate::name::Name;
 use crate::weight::Weight;
 
 /// What tenants share fairly.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Charge {
     /// The time for which a request holds its slot, times its ticket's cost. It accrues while the

@@ -10,7 +10,7 @@ use std::time::Duration;
 ///
 /// let admission = Admission::new(Policy::builder().capacity(64).build()?);
 /// admission.set_override("acme", Override::throttle(2).expires_in(Duration::from_secs(600)));
-/// admission.set_override("scraper", Override::block().evict_waiters());
+/// admission.set_override("scraper", Override::block().evict_queued());
 /// # Ok::<(), tower_fair_admission::PolicyError>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub struct Override {
     /// Zero blocks.
     pub(crate) max_in_flight: u32,
     pub(crate) lifetime: Duration,
-    pub(crate) evict_waiters: bool,
+    pub(crate) evict_queued: bool,
 }
 
 impl Override {
@@ -29,12 +29,12 @@ impl Override {
         Self {
             max_in_flight: max_in_flight.try_into().unwrap_or(u32::MAX),
             lifetime: Duration::MAX,
-            evict_waiters: false,
+            evict_queued: false,
         }
     }
 
     /// Rejects the tenant's new requests with [`Blocked`](crate::Reason::Blocked). Those already
-    /// waiting still run, unless they are [evicted](Self::evict_waiters).
+    /// waiting still run, unless they are [evicted](Self::evict_queued).
     pub fn block() -> Self {
         Self::throttle(0)
     }
@@ -47,8 +47,8 @@ impl Override {
 
     /// Also rejects the requests that the tenant has waiting now: as `Blocked` under a block,
     /// and as [`Displaced`](crate::Reason::Displaced) under a throttle.
-    pub fn evict_waiters(mut self) -> Self {
-        self.evict_waiters = true;
+    pub fn evict_queued(mut self) -> Self {
+        self.evict_queued = true;
         self
     }
 }

@@ -17,6 +17,10 @@ pub(crate) fn rejected(rejection: &Rejection) {
     );
 }
 
+pub(crate) fn first_refusal() {
+    tracing::warn!(target: TARGET, "the extractor found no tenant in a request; if that is so for all, put authentication outside the admission layer");
+}
+
 pub(crate) fn ceiling_changed(partition: &Name, ceiling: usize) {
     tracing::debug!(target: TARGET, ?partition, ceiling, "ceiling changed");
 }

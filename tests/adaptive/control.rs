@@ -103,7 +103,7 @@ async fn over_http_latency_ends_at_the_first_frame_and_refunds_have_none() {
             "stream" => response.body(Body::from_stream(frames)),
             "whole" => response.body("whole".into()),
             "empty" => response.body(Body::empty()),
-            "refund" => response.extension(Refund).body("later".into()),
+            "refund" => response.extension(Refund::new()).body("later".into()),
             _ => response.status(504).body("timeout".into()),
         }
         .unwrap())

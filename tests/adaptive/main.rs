@@ -26,7 +26,11 @@ fn controlled(controller: impl Controller + Send + 'static) -> Admission {
     let policy = support::roomy(CAPACITY).partition("pool", PartitionPolicy::new(CAPACITY));
     let (ceilings, feed) = watch::channel(CapacityRevision::new());
     let admission = Admission::with_feed(policy.build().unwrap(), feed).unwrap();
-    tokio::spawn(admission.control("pool", controller, ceilings).unwrap());
+    tokio::spawn(
+        admission
+            .control("pool", Box::new(controller) as Box<dyn Controller + Send>, ceilings)
+            .unwrap(),
+    );
     admission
 }
 

@@ -105,7 +105,7 @@ fn a_page_that_cannot_be_trusted_is_an_error_that_names_the_cause() {
 #[test]
 fn users_can_name_the_gauges() {
     let named = EngineMetrics::named(r#" jobs{state = "on"} "#, "backlog").unwrap();
-    let named = named.kv_cache_use("memory").unwrap().limit("most").unwrap();
+    let named = named.kv_cache_use_gauge("memory").unwrap().limit_gauge("most").unwrap();
     let page = "jobs{state=\"on\"} 3\njobs{state=\"off\"} 9\nbacklog 1\nmemory 0.25\nmost 4";
     assert_eq!(named.parse(page), Ok(report(3, 1).kv_cache_use(0.25).limit(4)));
     assert_eq!(

@@ -34,19 +34,16 @@ fn a_wrong_url_is_an_error_without_the_password() {
 }
 
 #[tokio::test]
-async fn joining_needs_a_stated_fallback() {
+async fn joining_needs_a_stated_fallback_and_the_right_channels() {
     let (ceilings, feed) = watch::channel(CapacityRevision::new());
-    let admission = Admission::with_feed(
-        policy(1).partition("api", PartitionPolicy::new(1)).build().unwrap(),
-        feed,
-    )
-    .unwrap();
-    let joined = Fleet::new("redis://127.0.0.1:1", "test").unwrap().join(
-        &admission,
-        FleetCeiling::new("api", 1),
-        ceilings,
-    );
-    assert_eq!(joined.err().unwrap().field(), r#"partition."api".fallback"#);
+    let policy = policy(1).partition("api", PartitionPolicy::new(1)).build().unwrap();
+    let admission = Admission::with_feed(policy, feed.clone()).unwrap();
+    let fleet = Fleet::new(format!("redis://127.0.0.1:{}", free_port()), "test").unwrap();
+    let error = |ceiling, ceilings| fleet.join(&admission, ceiling, ceilings).err().unwrap();
+    let fixed = FleetCeiling::new("api", 1);
+    assert_eq!(error(fixed.clone(), ceilings.clone()).field(), r#"partition."api".fallback"#);
+    assert!(error(fixed.clone(), watch::Sender::default()).to_string().contains("the sender of"));
+    assert!(error(fixed.follow(feed), ceilings).to_string().contains("another channel"));
 }
 
 #[tokio::test]

@@ -82,7 +82,7 @@ async fn the_ceiling_follows_a_controller_and_the_least_that_any_replica_says() 
 #[ignore = "needs redis-server"]
 async fn with_fewer_slots_than_replicas_they_take_turns() {
     let server = server();
-    let fleet = Fleet::new(server.url(), "test").unwrap().tick(secs(0.1));
+    let fleet = Fleet::new(server.url(), "test").unwrap().interval(secs(0.1));
     let replicas = ["a", "b", "c"]
         .map(|tenant| Replica::of(&fleet, policy(1), FleetCeiling::new("api", 1), 9).busy(tenant));
     let mut served = [false; 3];

@@ -156,12 +156,12 @@ async fn refunds_and_cost<H: axum::handler::Handler<T, ()>, T: 'static>(
 async fn a_marked_refusal_is_refunded_and_its_marker_stripped() {
     const REFUSED: StatusCode = StatusCode::TOO_MANY_REQUESTS;
     assert_eq!(
-        refunds_and_cost(async || (REFUSED, Extension(Refund), "no"), &[]).await,
+        refunds_and_cost(async || (REFUSED, Extension(Refund::new()), "no"), &[]).await,
         [1.0, 0.0]
     );
     assert_eq!(refunds_and_cost(async || (REFUSED, [(MARKER, "1")]), &[]).await, [1.0, 0.0]);
     assert_eq!(
-        refunds_and_cost(async || (REFUSED, Extension(Refund), [(MARKER, "1")]), &[]).await,
+        refunds_and_cost(async || (REFUSED, Extension(Refund::new()), [(MARKER, "1")]), &[]).await,
         [1.0, 0.0]
     );
     assert_eq!(refunds_and_cost(async || REFUSED, &[]).await, [0.0, 1.0]);

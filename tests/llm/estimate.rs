@@ -45,7 +45,8 @@ async fn it_completes_the_ticket_and_passes_the_body_on_unchanged() {
     let trailers = HeaderMap::from_iter([("x-sum".parse().unwrap(), 7.into())]);
     let body = chunked(json.as_bytes().chunks(3))
         .with_trailers(std::future::ready(Some(Ok(trailers.clone()))));
-    let response = send(&layer().prices(2, 5), post("acme", Body::new(body))).await;
+    let response =
+        send(&layer().input_price(2).output_price(5), post("acme", Body::new(body))).await;
 
     let cost = 2 * json.len().div_ceil(4) as u64 + 5 * 1000;
     assert_eq!(
@@ -60,7 +61,7 @@ async fn it_completes_the_ticket_and_passes_the_body_on_unchanged() {
 
 #[tokio::test]
 async fn what_a_client_declares_can_only_raise_its_estimate() {
-    let layer = layer().prices(0, 1).expected_output_tokens(100);
+    let layer = layer().input_price(0).expected_output_tokens(100);
     for (declared, output) in [
         (r#""stream": true"#, 100),
         (r#""max_tokens": 1, "n": 0"#, 100),

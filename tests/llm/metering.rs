@@ -26,7 +26,7 @@ const RESPONSES: &str = include_str!("../captures/responses-stream.sse");
 const REQUEST: &str = r#"{"model": "m", "max_tokens": 500, "n":1}"#;
 const ESTIMATE: (u64, u64) = (10, 500);
 /// Keeps the two kinds of token apart in one cost.
-const INPUT_PRICE: u32 = 10_000;
+const INPUT_PRICE: u64 = 10_000;
 
 fn events() -> Builder {
     Response::builder().header("content-type", "Text/Event-Stream; charset=utf-8")
@@ -36,7 +36,7 @@ fn events() -> Builder {
 fn pass(admission: &Admission, response: Response<Body>) -> Body {
     let response = std::sync::Mutex::new(Some(response));
     let service = ServiceBuilder::new()
-        .layer(EstimateLayer::new(|_, ticket| Some(ticket)).prices(INPUT_PRICE, 1))
+        .layer(EstimateLayer::new(|_, ticket| Some(ticket)).input_price(INPUT_PRICE))
         .layer(FairAdmissionLayer::new(admission.clone(), ExtensionExtractor::new()).http())
         .layer(MeterLayer::new())
         .service_fn(async |request: Request<_>| {
@@ -70,7 +70,7 @@ fn charge_after(
     drop(body);
     assert_eq!(counts(&admission), (0, 0));
     let cost = (metrics.sum("settled_cost_total", &[]) - before) as u64;
-    ((cost / u64::from(INPUT_PRICE), cost % u64::from(INPUT_PRICE)), received)
+    ((cost / INPUT_PRICE, cost % INPUT_PRICE), received)
 }
 
 fn charge(head: Builder, body: impl Into<Body>) -> (u64, u64) {
@@ -201,7 +201,7 @@ fn a_body_that_cannot_be_read_keeps_the_estimate_and_is_counted() {
 fn an_error_costs_its_input_unless_it_is_refunded() {
     let error = include_str!("../captures/error-400.json");
     assert_eq!(charge(Builder::new().status(400), error), (10, 0));
-    assert_eq!(charge(Builder::new().status(429).extension(Refund), error), (0, 0));
+    assert_eq!(charge(Builder::new().status(429).extension(Refund::new()), error), (0, 0));
 }
 
 #[tokio::test(start_paused = true)]

@@ -99,7 +99,7 @@ fn wakers_may_call_back_into_the_admission() {
     }
     impl Drop for Reentrant {
         fn drop(&mut self) {
-            self.0.snapshot();
+            _ = self.0.snapshot();
         }
     }
     let admission = admission(policy(1));

@@ -201,7 +201,7 @@ fn a_block_reaches_new_partitions_and_evicts_only_if_asked() {
     line.send_as("new", Ticket::new("acme"));
     line.expect_rejected(&[("new", Blocked)]);
     assert_eq!(line.serve(1), ["acme"]);
-    line.admission.set_override("acme", Override::block().evict_waiters());
+    line.admission.set_override("acme", Override::block().evict_queued());
     line.expect_rejected(&[("acme", Blocked)]);
 
     line.admission
@@ -211,7 +211,7 @@ fn a_block_reaches_new_partitions_and_evicts_only_if_asked() {
     line.expect_rejected(&[("acme", Blocked)]);
     line.admission.remove_override("acme");
     line.send(2, Ticket::new("acme"));
-    line.admission.set_override("acme", Override::throttle(1).evict_waiters());
+    line.admission.set_override("acme", Override::throttle(1).evict_queued());
     line.expect_rejected(&[("acme", Displaced)]);
 }
 

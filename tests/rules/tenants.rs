@@ -31,7 +31,7 @@ async fn a_debtor_outlasts_both_idleness_and_a_flood_of_ids() {
             assert!(line.admission.snapshot().tracked_tenants() <= 8);
         }
         sleep(secs(600.0)).await;
-        line.admission.snapshot();
+        _ = line.admission.snapshot();
         line.send(1, debtor);
         assert_eq!(count(&line.serve(1000), "debtor"), 0);
     }
@@ -119,10 +119,10 @@ async fn recent_figures_count_running_requests_and_fade() {
 async fn usage_counts_without_a_queue_stops_with_the_request_and_halves_every_ten_seconds() {
     let admission = admission(policy(9));
     let hold = async |tenant, seconds| {
-        admission.snapshot();
+        _ = admission.snapshot();
         let _permit = admission.try_acquire(Ticket::new(tenant)).unwrap();
         sleep(secs(seconds)).await;
-        admission.snapshot();
+        _ = admission.snapshot();
     };
     hold("earlier", 4.0).await;
     sleep(secs(17.0)).await;

@@ -20,7 +20,7 @@ const FIRST_GUESS: f64 = 8.0;
 /// Running requests take more of the KV cache as they go on, so it is not planned to be full.
 const PLANNED_KV_USE: f64 = 0.9;
 
-/// Finds the ceiling of a fleet of LLM engines from their own load reports.
+/// Finds the ceiling of a set of LLM engines from their own load reports.
 ///
 /// It learns how many requests each replica can run, and publishes the total with one to spare for
 /// each. That keeps the engines full and their queues nearly empty, so that requests wait where the
@@ -46,7 +46,7 @@ const PLANNED_KV_USE: f64 = 0.9;
 /// engines.report("gpu-1", EngineReport::new().running(48).waiting(2).kv_cache_use(0.93));
 /// # Ok(()) }
 /// ```
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct EngineController {
     engines: Engines,
     max_age: Duration,

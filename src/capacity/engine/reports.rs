@@ -69,7 +69,7 @@ pub(super) struct Received {
 }
 
 impl Engines {
-    /// A fleet with no replicas.
+    /// None yet.
     pub fn new() -> Self {
         Self::default()
     }
@@ -85,7 +85,7 @@ impl Engines {
         self.replicas().insert(replica.as_ref().to_owned(), Some(received));
     }
 
-    /// Takes a replica out of the fleet, and its part out of the ceiling.
+    /// Forgets a replica, and takes its part out of the ceiling.
     pub fn remove(&self, replica: impl AsRef<str>) {
         self.replicas().remove(replica.as_ref());
     }

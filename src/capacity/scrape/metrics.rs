@@ -6,7 +6,7 @@ use super::ScrapeError;
 use super::text::{self, Series};
 use crate::capacity::EngineReport;
 
-/// A count above this is taken for garbage, which must not raise the ceiling of a whole fleet.
+/// A count above this is taken for garbage, which must not raise the ceiling of a whole partition.
 const MOST_REQUESTS: f64 = 1e6;
 
 /// One engine's selectors. Of several for one figure the first that matches is used, never their sum.
@@ -166,7 +166,7 @@ impl EngineMetrics {
     /// # Errors
     ///
     /// As [`named`](Self::named).
-    pub fn kv_cache_use(mut self, gauge: &str) -> Result<Self, ScrapeError> {
+    pub fn kv_cache_use_gauge(mut self, gauge: &str) -> Result<Self, ScrapeError> {
         let gauge = selector(gauge)?;
         self.engines.iter_mut().for_each(|names| names.kv_cache_use = gauge.clone());
         Ok(self)
@@ -177,7 +177,7 @@ impl EngineMetrics {
     /// # Errors
     ///
     /// As [`named`](Self::named).
-    pub fn limit(mut self, gauge: &str) -> Result<Self, ScrapeError> {
+    pub fn limit_gauge(mut self, gauge: &str) -> Result<Self, ScrapeError> {
         let gauge = selector(gauge)?;
         self.engines.iter_mut().for_each(|names| names.limit = gauge.clone());
         Ok(self)

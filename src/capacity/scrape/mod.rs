@@ -98,7 +98,7 @@ impl Scraper {
         self
     }
 
-    /// Scrapes whatever `urls` lists. Each URL is a replica, which leaves the fleet when it leaves the
+    /// Scrapes whatever `urls` lists. Each URL is a replica, which is removed when it leaves the
     /// list. If the sender is dropped, the last list stays. It never completes.
     ///
     /// # Cancel safety

@@ -60,7 +60,7 @@ impl EstimateLayer {
     ///     "llama-8b" | "qwen-7b" => Some(ticket.partition("small").profile(model)),
     ///     _ => None,
     /// })
-    /// .prices(1, 4);
+    /// .output_price(4);
     /// ```
     pub fn new(route: impl Fn(&str, Ticket) -> Option<Ticket> + Send + Sync + 'static) -> Self {
         Self {
@@ -72,9 +72,15 @@ impl EstimateLayer {
         }
     }
 
-    /// Sets the cost of one input token and of one output token. Both default to 1.
-    pub fn prices(mut self, input: u32, output: u32) -> Self {
-        self.prices = Prices { input, output };
+    /// Sets the cost of one input token. The default is 1.
+    pub fn input_price(mut self, cost: u64) -> Self {
+        self.prices.input = cost;
+        self
+    }
+
+    /// Sets the cost of one output token. The default is 1.
+    pub fn output_price(mut self, cost: u64) -> Self {
+        self.prices.output = cost;
         self
     }
 
