@@ -40,6 +40,7 @@ pub struct Partition {
     pub replicas: Vec<String>,
     pub metrics_path: String,
     pub max_requests_per_replica: usize,
+    pub stall_seconds: u64,
     pub api_key: Option<String>,
 }
 
@@ -50,6 +51,7 @@ impl Default for Partition {
             replicas: Vec::new(),
             metrics_path: "/metrics".to_owned(),
             max_requests_per_replica: 512,
+            stall_seconds: 60,
             api_key: None,
         }
     }
@@ -65,10 +67,13 @@ impl Config {
     }
 
     pub fn parse(text: &str) -> Result<Self, String> {
-        // The error's own text quotes the line, which may hold a key.
+        // The error's own text quotes the line, and its message the word at fault. That may be a key.
         let config: Self = toml::from_str(text).map_err(|error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            format!("line {}: {}", before.split('\n').count(), error.message())
+            let span = error.span().unwrap_or_default();
+            let line = text.get(..span.start).unwrap_or_default().split('\n').count();
+            let word = text.get(span).unwrap_or_default().trim_matches(['"', '\'']);
+            let message = error.message().replace(&format!("`{word}`"), "here");
+            format!("line {line}: {}", message.replace(&format!("{word:?}"), "here"))
         })?;
         if config.keys.is_empty() || config.keys.keys().any(|key| key.trim().is_empty()) {
             return Err("`keys` must have at least one key, and no empty one".to_owned());
@@ -80,6 +85,9 @@ impl Config {
         for (name, partition) in &config.partition {
             if partition.models.is_empty() || partition.replicas.is_empty() {
                 return Err(format!("partition {name:?} must have `models` and `replicas`"));
+            }
+            if partition.replicas.iter().any(|url| url.contains('@')) {
+                return Err(format!("partition {name:?} has a URL with a password: use `api_key`"));
             }
             for model in &partition.models {
                 if let Some(other) = owners.insert(model, name) {

@@ -11,6 +11,7 @@ mod upstream;
 
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use axum::serve::ListenerExt;
 use config::Config;
@@ -18,6 +19,8 @@ use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::net::TcpListener;
 use tower::BoxError;
 use tower_fair_admission::Policy;
+
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(60);
 
 async fn simulated_setup() -> Result<(Config, Policy), BoxError> {
     let engine = TcpListener::bind("127.0.0.1:0").await?;
@@ -80,11 +83,17 @@ async fn run(file: Option<&Path>) -> Result<(), BoxError> {
     tokio::spawn(axum::serve(admin, gateway.admin).into_future());
     // Each token should leave at once.
     let api = api.tap_io(|connection| _ = connection.set_nodelay(true));
-    let shutdown = async move {
-        _ = stop_signal().await;
-        gateway.admission.close();
-    };
-    Ok(axum::serve(api, gateway.api).with_graceful_shutdown(shutdown).await?)
+    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+    let server = tokio::spawn(
+        axum::serve(api, gateway.api)
+            .with_graceful_shutdown(async { _ = stopped.await })
+            .into_future(),
+    );
+    stop_signal().await?;
+    gateway.admission.close();
+    drop(stop);
+    let finished = tokio::time::timeout(SHUTDOWN_GRACE, server).await;
+    Ok(finished.map_err(|_| "some responses were cut off at shutdown")???)
 }
 
 #[tokio::main]

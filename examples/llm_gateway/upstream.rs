@@ -1,5 +1,6 @@
 //! Sends a request on to the least busy replica of its partition.
 
+use std::cmp::Reverse;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -9,12 +10,13 @@ use axum::{Extension, Json};
 use http::header::{AUTHORIZATION, CONNECTION, RETRY_AFTER, TRANSFER_ENCODING};
 use http::request::Parts;
 use http::{HeaderValue, Request, StatusCode, Uri};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Incoming;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::{Client, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
 use rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs::default_provider};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::Instant;
 use tower::BoxError;
 use tower_fair_admission::Refund;
@@ -25,11 +27,12 @@ use super::config::Partition;
 const FORWARDED: [&str; 5] =
     ["content-type", "accept", "accept-encoding", "anthropic-version", "anthropic-beta"];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// A replica that could not be reached is tried last for this long.
+/// A replica that was down is tried last for this long.
 const SHUNNED: Duration = Duration::from_secs(5);
 
 pub struct Upstream {
     replicas: Vec<Replica>,
+    stall: Duration,
     pub authorization: Option<HeaderValue>,
     client: Client<HttpsConnector<HttpConnector>, Body>,
 }
@@ -90,6 +93,7 @@ impl Upstream {
         let authorization = partition.api_key.as_ref().map(|key| format!("Bearer {key}").parse());
         Ok(Self {
             replicas: partition.replicas.iter().map(replica).collect(),
+            stall: Duration::from_secs(partition.stall_seconds),
             authorization: authorization
                 .transpose()
                 .map_err(|_| "`api_key` must be printable ASCII")?,
@@ -102,73 +106,78 @@ impl Upstream {
     }
 
     pub async fn forward(&self, head: Parts, body: Bytes) -> Response {
-        let (mut replicas, now, mut any_had_room) =
-            (Vec::from_iter(&self.replicas), Instant::now(), false);
+        let (mut replicas, now) = (Vec::from_iter(&self.replicas), Instant::now());
         replicas.sort_by_cached_key(|replica| {
             (
                 *replica.shunned_until.lock().unwrap() > now,
-                usize::MAX - replica.room.available_permits(),
+                Reverse(replica.room.available_permits()),
             )
         });
+        let bad_gateway =
+            |code, message| error(StatusCode::BAD_GATEWAY, "server_error", code, message);
+        let mut refusal = error(
+            StatusCode::TOO_MANY_REQUESTS,
+            "rate_limit_error",
+            "upstream_full",
+            "every engine is full",
+        );
         for replica in replicas {
             let Ok(room) = replica.room.clone().try_acquire_owned() else { continue };
-            any_had_room = true;
-            let mut request = Request::post(replica.uri(head.uri.path()).unwrap_or_default());
-            for (name, value) in
-                head.headers.iter().filter(|(name, _)| FORWARDED.contains(&name.as_str()))
-            {
-                request = request.header(name, value);
-            }
-            let request = self
-                .authorization
-                .iter()
-                .fold(request, |request, key| request.header(AUTHORIZATION, key));
-            let request = request.body(body.clone().into()).expect("its parts are valid already");
-            match self.client.request(request).await {
-                Ok(response) => return pass_on(response, room),
+            let cause = match self.client.request(self.request(replica, &head, &body)).await {
+                Ok(response) if response.status() == StatusCode::SERVICE_UNAVAILABLE => {
+                    "503".to_owned()
+                }
+                Ok(response) => return self.pass_on(response, room),
+                Err(failure) if failure.is_connect() => format!("{failure:?}"),
+                // The engine may have begun, or the request may be the cause: no retry, no refund.
                 Err(failure) => {
                     tracing::warn!(replica = replica.url, ?failure, "the engine did not answer");
-                    *replica.shunned_until.lock().unwrap() = Instant::now() + SHUNNED;
-                    // Otherwise the engine may have begun, and the request must not run twice.
-                    if !failure.is_connect() {
-                        break;
-                    }
+                    return bad_gateway("upstream_failed", "the engine did not answer");
+                }
+            };
+            tracing::warn!(replica = replica.url, cause, "the engine is down");
+            *replica.shunned_until.lock().unwrap() = Instant::now() + SHUNNED;
+            refusal = bad_gateway("upstream_down", "no engine is up");
+        }
+        (Extension(Refund::new()), [(RETRY_AFTER, "1")], refusal).into_response()
+    }
+
+    fn request(&self, replica: &Replica, head: &Parts, body: &Bytes) -> Request<Body> {
+        let mut request = Request::post(replica.uri(head.uri.path()).unwrap_or_default());
+        let forwarded = head.headers.iter().filter(|(name, _)| FORWARDED.contains(&name.as_str()));
+        for (name, value) in
+            forwarded.chain(self.authorization.iter().map(|key| (&AUTHORIZATION, key)))
+        {
+            request = request.header(name, value);
+        }
+        request.body(body.clone().into()).expect("its parts are valid already")
+    }
+
+    /// A task reads the engine, because hyper stops polling a body whose client has stopped reading,
+    /// and that would hold the replica's room for ever.
+    fn pass_on(&self, response: http::Response<Incoming>, room: OwnedSemaphorePermit) -> Response {
+        let (mut head, mut body) = response.into_parts();
+        for name in [CONNECTION.as_str(), TRANSFER_ENCODING.as_str(), "keep-alive"] {
+            head.headers.remove(name);
+        }
+        if head.status == StatusCode::TOO_MANY_REQUESTS {
+            head.extensions.insert(Refund::new());
+        }
+        let ((sender, mut frames), stall) = (mpsc::channel(2), self.stall);
+        tokio::spawn(async move {
+            let (_room, Ok(last_word)) = (room, sender.reserve().await) else { return };
+            loop {
+                let frame = tokio::select! {
+                    frame = body.frame() => frame,
+                    () = sender.closed() => None,
+                };
+                let Some(frame) = frame else { return };
+                if sender.send_timeout(frame.map_err(BoxError::from), stall).await.is_err() {
+                    return last_word.send(Err("the client stopped reading".into()));
                 }
             }
-        }
-        let response = if any_had_room {
-            error(
-                StatusCode::BAD_GATEWAY,
-                "server_error",
-                "upstream_down",
-                "the engine did not answer",
-            )
-        } else {
-            error(
-                StatusCode::TOO_MANY_REQUESTS,
-                "rate_limit_error",
-                "upstream_full",
-                "every engine is full",
-            )
-        };
-        (Extension(Refund::new()), [(RETRY_AFTER, "1")], response).into_response()
+        });
+        let frames = futures::stream::poll_fn(move |cx| frames.poll_recv(cx));
+        Response::from_parts(head, Body::new(StreamBody::new(frames)))
     }
-}
-
-fn pass_on(
-    response: http::Response<hyper::body::Incoming>,
-    room: OwnedSemaphorePermit,
-) -> Response {
-    let (mut head, body) = response.into_parts();
-    for name in [CONNECTION.as_str(), TRANSFER_ENCODING.as_str(), "keep-alive"] {
-        head.headers.remove(name);
-    }
-    if head.status == StatusCode::TOO_MANY_REQUESTS {
-        head.extensions.insert(Refund::new());
-    }
-    let body = body.map_frame(move |frame| {
-        let _held_until_the_body_is_dropped = &room;
-        frame
-    });
-    Response::from_parts(head, Body::new(body))
 }

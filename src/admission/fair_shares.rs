@@ -11,7 +11,7 @@ struct Claim {
 
 impl Claim {
     fn of(tenant: &TenantReport) -> Self {
-        Self { weight: tenant.weight, demand: tenant.usable as f64 }
+        Self { weight: tenant.weight, demand: tenant.usable() as f64 }
     }
 
     fn at(self, slots_per_weight: f64) -> f64 {

@@ -11,6 +11,7 @@ use crate::telemetry::fleet::FleetSeries;
 
 pub(crate) struct Slots {
     pub(crate) capacity: usize,
+    pub(crate) kept_free: usize,
     /// The larger of those in flight and the ceiling, read together: none can be added beyond it.
     pub(crate) using: usize,
     /// The policy's, if that is a number.
@@ -29,6 +30,7 @@ impl Tap {
             let (scheduler, limits) = (&state.scheduler, state.scheduler.limits());
             Slots {
                 capacity: limits.capacity,
+                kept_free: scheduler.kept_free(),
                 using: scheduler.occupancy().in_flight.max(scheduler.ceiling()),
                 fallback: if let Fallback::Ceiling(slots) = limits.fallback {
                     Some(slots)
@@ -39,15 +41,23 @@ impl Tap {
         }))
     }
 
-    /// Those with a request in flight or queued.
+    /// Those with a request in flight or queued, or turned away since the last call.
     pub(crate) fn busy_tenants(&self) -> Option<Vec<TenantReport>> {
         let (partition, mut cursor, mut tenants) =
             (self.partition.upgrade()?, Cursor::default(), Vec::new());
-        partition.locked(|state, events| state.scheduler.begin_at(partition.now(), events));
+        let mut turned_away = partition.locked(|state, events| {
+            state.scheduler.begin_at(partition.now(), events);
+            state.scheduler.take_turned_away()
+        });
         while partition
             .locked(|state, _| state.scheduler.report_step(&mut cursor, false, &mut tenants))
         {
         }
+        for tenant in &mut tenants {
+            tenant.turned_away =
+                turned_away.remove(&tenant.name).map_or(0, |report| report.turned_away);
+        }
+        tenants.extend(turned_away.into_values());
         Some(tenants)
     }
 

@@ -35,9 +35,9 @@ use self::roster::Roster;
 use self::routes::{Route, Routes, Table};
 pub use self::snapshot::{OverrideSnapshot, PartitionSnapshot, Snapshot, TenantSnapshot};
 pub(crate) use self::stopwatch::Timings;
-#[cfg(feature = "fleet")]
-pub(crate) use self::tap::Tap;
 pub(crate) use self::tap::{ControlTap, Levels};
+#[cfg(feature = "fleet")]
+pub(crate) use self::{fleet_tap::Slots, tap::Tap};
 use crate::name::Name;
 use crate::policy::{Override, Policy, PolicyError, Rules};
 use crate::rejection::{Reason, Rejection, Verdict};

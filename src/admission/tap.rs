@@ -15,6 +15,7 @@ pub(crate) struct Levels {
     pub(crate) capacity: usize,
     pub(crate) in_flight: usize,
     pub(crate) queued: usize,
+    pub(crate) kept_free: usize,
 }
 
 /// Its readings are `None` once the partition is gone.
@@ -56,7 +57,12 @@ impl ControlTap {
         let levels = partition.locked(|state, _| {
             let (total, capacity) =
                 (state.scheduler.occupancy(), state.scheduler.limits().capacity);
-            Levels { capacity, in_flight: total.in_flight, queued: total.queued }
+            Levels {
+                capacity,
+                in_flight: total.in_flight,
+                queued: total.queued,
+                kept_free: state.scheduler.kept_free(),
+            }
         });
         Some((levels, partition.stopwatch.timings()))
     }

@@ -6,6 +6,7 @@
 
 use std::cmp::Reverse;
 
+use crate::admission::Slots;
 use crate::name::{Name, NameMap};
 use crate::scheduler::{Portions, TenantReport};
 
@@ -32,12 +33,13 @@ impl Demand {
     /// `level` and `portions` are from the last lease.
     pub(super) fn of(
         tenants: Vec<TenantReport>,
-        capacity: usize,
+        slots: &Slots,
         level: f64,
         portions: &Portions,
     ) -> Self {
         let (mut demand, mut groups) = (Self::default(), NameMap::default());
-        for TenantReport { name, usable, weight, group, .. } in tenants {
+        for tenant in tenants {
+            let (usable, TenantReport { name, weight, group, .. }) = (tenant.usable(), tenant);
             match group {
                 Some((group, weight)) => groups.entry(group).or_insert((0, weight)).0 += usable,
                 None => {
@@ -53,8 +55,13 @@ impl Demand {
         demand.busiest.sort_by_key(|&(_, slots)| Reverse(slots));
         demand.busiest.truncate(BUSIEST);
 
+        // Headroom and reservations come out of the lease.
+        if demand.slots > 0.0 {
+            demand.slots += slots.kept_free as f64;
+            demand.met += slots.kept_free as f64;
+        }
         // A lease above the static capacity would be wasted.
-        let capacity = capacity as f64;
+        let capacity = slots.capacity as f64;
         if demand.met >= capacity || demand.met + level * demand.unmet_weight > capacity {
             (demand.met, demand.unmet_weight) = (capacity, 0.0);
         }

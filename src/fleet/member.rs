@@ -22,7 +22,6 @@ const TICKS_OF_PATIENCE: u32 = 2;
 pub(super) struct Member {
     id: String,
     tick: Duration,
-    ticks: u64,
     link: Link,
     tap: Tap,
     fleet_ceiling: FleetCeiling,
@@ -52,7 +51,7 @@ impl Member {
         let mut member = Self {
             id: format!("{:016x}", random.hash_one(())),
             tick: fleet.tick,
-            ticks: 0,
+
             link: Link::new(fleet.server.clone(), Keys::new(&fleet.name, &fleet_ceiling.partition)),
             tap,
             fleet_ceiling,
@@ -78,13 +77,13 @@ impl Member {
     /// `None` once the partition is gone.
     async fn step(&mut self, started: Instant) -> Option<()> {
         let (tenants, slots) = (self.tap.busy_tenants()?, self.tap.slots()?);
-        let demand = Demand::of(tenants, slots.capacity, self.level, &self.portions);
+        let demand = Demand::of(tenants, &slots, self.level, &self.portions);
         self.fallback = slots.fallback.unwrap_or(self.fallback);
-        self.ticks += 1;
+
         let report = Report {
             replica: &self.id,
             lifetime: self.tick * TICKS_IN_A_LEASE,
-            tick: self.ticks,
+
             // The feed's watcher may not have put the last lease in force yet.
             using: slots.using.max(self.published),
             fallback: self.fallback,

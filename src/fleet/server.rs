@@ -18,8 +18,6 @@ static TICK: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("tick.
 pub(super) struct Report<'a> {
     pub(super) replica: &'a str,
     pub(super) lifetime: Duration,
-    /// It grows with each report.
-    pub(super) tick: u64,
     /// The most slots that the replica has in use, or could until it hears back.
     pub(super) using: usize,
     pub(super) fallback: usize,
@@ -156,11 +154,13 @@ pub(super) struct Link {
     keys: Keys,
     /// Taken for each exchange, so that one that fails or times out is not used again.
     connection: Option<MultiplexedConnection>,
+    /// Numbers each attempt, so that the server can tell one that was overtaken.
+    sent: u64,
 }
 
 impl Link {
     pub(super) fn new(server: Server, keys: Keys) -> Self {
-        Self { server, keys, connection: None }
+        Self { server, keys, connection: None, sent: 0 }
     }
 
     pub(super) async fn exchange(
@@ -168,21 +168,21 @@ impl Link {
         report: &Report<'_>,
         patience: Duration,
     ) -> Result<Lease, FleetError> {
-        let Self { server, keys, connection } = self;
+        let Self { server, keys, connection, sent } = self;
         let exchange = async {
             // It may have been closed while it was idle, or its node may have lost the keys.
             if let Some(mut used) = connection.take() {
-                if let Ok(lease) = tick(&mut used, keys, report).await {
+                if let Ok(lease) = tick(&mut used, keys, sent, report).await {
                     return Ok((used, lease));
                 }
             }
             let mut fresh = server.connect().await?;
-            let mut answer = tick(&mut fresh, keys, report).await;
+            let mut answer = tick(&mut fresh, keys, sent, report).await;
             if let Some(owner) =
                 answer.as_ref().err().and_then(|error| server.at(error.redirect_node()?.0))
             {
                 fresh = owner.connect().await?;
-                answer = tick(&mut fresh, keys, report).await;
+                answer = tick(&mut fresh, keys, sent, report).await;
             }
             Ok((fresh, answer?))
         };
@@ -195,18 +195,15 @@ impl Link {
 async fn tick(
     connection: &mut MultiplexedConnection,
     keys: &Keys,
+    sent: &mut u64,
     report: &Report<'_>,
 ) -> RedisResult<Lease> {
+    *sent += 1;
     let (mut call, demand) = (TICK.prepare_invoke(), report.demand);
     // Lua counts in floating point, and this many are as good as no limit.
     let slots = [report.using, report.fallback, report.fleet_ceiling]
         .map(|slots| slots.min(u32::MAX as usize));
-    call.key(&keys.0).arg((
-        report.replica,
-        report.lifetime.as_millis() as u64,
-        report.tick,
-        &slots,
-    ));
+    call.key(&keys.0).arg((report.replica, report.lifetime.as_millis() as u64, *sent, &slots));
     call.arg(&[demand.slots, demand.met, demand.unmet_weight, demand.weight]);
     for (rival, slots) in &demand.busiest {
         let name = match rival {

@@ -15,6 +15,14 @@ pub(super) struct Tokens {
     pub(super) output: u64,
 }
 
+/// A request's input, as far as its body shows.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Input {
+    pub(super) tokens: u64,
+    /// Whether it is several prompts.
+    pub(super) is_batch: bool,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Prices {
     pub(super) input: u64,
@@ -34,7 +42,8 @@ impl Prices {
 #[derive(Clone, Debug)]
 pub struct Estimate {
     pub(super) model: Arc<str>,
-    pub(super) tokens: Tokens,
+    pub(super) input: Input,
+    pub(super) output_tokens: u64,
     pub(super) prices: Prices,
 }
 
@@ -46,6 +55,6 @@ impl Estimate {
 
     /// The provisional cost of its input and its expected output.
     pub fn cost(&self) -> u64 {
-        self.prices.cost(self.tokens)
+        self.prices.cost(Tokens { input: self.input.tokens, output: self.output_tokens })
     }
 }

@@ -40,6 +40,13 @@ impl Scheduler {
         }
     }
 
+    /// How many slots headroom and reservations may be keeping from those that wait.
+    pub(crate) fn kept_free(&self) -> usize {
+        let unused = Class::ALL
+            .map(|class| self.reserved[class].saturating_sub(self.classes[class].in_flight));
+        unused.iter().sum::<usize>().saturating_add(self.limits.headroom).min(self.limits.capacity)
+    }
+
     /// No eligible request waits between operations, so running at once jumps no queue.
     #[inline]
     pub(super) fn can_run(&self, placement: &Placement) -> bool {

@@ -200,6 +200,9 @@ impl Scheduler {
         let tags = self.tags_of(Some(placement.standing), placement.lane);
         out.push(Event { kind: Kind::Rejected { from: Claim::Nothing, reason }, tags, wake: None });
         self.rejections.count(placement.hash, &ticket.tenant, self.clock.period);
+        if reason == Reason::QueueFull {
+            self.note_turned_away(&ticket.tenant, placement.standing, placement.group.as_ref());
+        }
         self.verdict(reason, placement.tenant, placement.lane)
     }
 

@@ -32,6 +32,7 @@ mod survey;
 mod tenants;
 mod terms;
 mod time;
+mod turned_away;
 mod unbooked;
 
 use std::collections::BTreeMap;
@@ -58,7 +59,7 @@ use self::store::{Arena, List, Table};
 use self::tenants::Tenant;
 use self::time::Clock;
 use self::unbooked::Unbooked;
-use crate::name::Name;
+use crate::name::{Name, NameMap};
 use crate::policy::{Limits, Rules};
 use crate::ticket::PerClass;
 
@@ -111,6 +112,7 @@ pub(crate) struct Scheduler {
     tree: Tree<Flow>,
     backlog: Backlog,
     rejections: Rejections,
+    turned_away: Option<NameMap<TenantReport>>,
     jitter: fastrand::Rng,
 }
 
@@ -148,6 +150,7 @@ impl Scheduler {
             tree,
             backlog: Backlog::default(),
             rejections: Rejections::default(),
+            turned_away: None,
             // Clients see the jitter, so it gets only a part of the secret.
             jitter: fastrand::Rng::with_seed(seed >> 48),
             rules,

@@ -97,10 +97,15 @@ impl Scheduler {
 
     pub(super) fn reject(&mut self, id: RequestId, reason: Reason, out: &mut Events) {
         let Some(from) = self.withdraw(id) else { return };
-        let Request { tenant, lane, .. } = self.requests[id];
+        let Request { tenant, flow, lane, .. } = self.requests[id];
         self.requests[id].stage = Stage::Rejected(self.verdict(reason, Some(tenant), lane));
         let name = &self.tenants.items[tenant].name;
         self.rejections.count(self.tenants.hash(name), name, self.clock.period);
+        if reason == Reason::TimedOut && self.turned_away.is_some() {
+            let group = self.tree[flow].group.map(|group| self.groups.items[group].name.clone());
+            let (name, standing) = (name.clone(), self.standing(tenant));
+            self.note_turned_away(&name, standing, group.as_ref());
+        }
         out.push(Event {
             kind: Kind::Rejected { from, reason },
             tags: self.tags(tenant, lane),

@@ -27,8 +27,10 @@ pub(crate) struct TenantReport {
     pub(crate) name: Name,
     pub(crate) in_flight: usize,
     pub(crate) queued: usize,
-    /// The slots that it could use now, within its cap.
-    pub(crate) usable: usize,
+    /// Since the last report, if those are counted.
+    pub(crate) turned_away: usize,
+    /// The most slots that it may hold.
+    pub(super) cap: usize,
     pub(crate) weight: f64,
     /// The group of its newest flow, and that group's weight.
     pub(crate) group: Option<(Name, f64)>,
@@ -37,13 +39,20 @@ pub(crate) struct TenantReport {
 }
 
 impl TenantReport {
+    /// The slots that it could use now. A queue says more than rejections do, where there is one.
+    pub(crate) fn usable(&self) -> usize {
+        let unserved = if self.queued > 0 { self.queued } else { self.turned_away };
+        (self.in_flight + unserved).min(self.cap).max(self.in_flight)
+    }
+
     /// For a tenant that is known only by its rejections.
     pub(crate) fn absent(name: Name) -> Self {
         Self {
             name,
             in_flight: 0,
             queued: 0,
-            usable: 0,
+            turned_away: 0,
+            cap: usize::MAX,
             weight: 1.0,
             group: None,
             usage: 0.0,
@@ -100,21 +109,30 @@ impl Scheduler {
                 Standing::unnamed(Weight::ONE)
             };
             reports.push(TenantReport {
-                weight: self.tenant_weight(&tenant.name, standing, None).get(),
-                group: group.map(|name| (name.clone(), self.group_weight(name, None).get())),
-                name: tenant.name.clone(),
                 in_flight: tenant.in_flight as usize,
                 queued: tenant.queued as usize,
-                usable: self
-                    .cap(standing)
-                    .min((tenant.in_flight + tenant.queued) as usize)
-                    .max(tenant.in_flight as usize),
                 usage: recent.usage.into(),
                 mean_wait: Duration::try_from_secs_f32(recent.waited_seconds / recent.admitted)
                     .unwrap_or_default(),
+                ..self.report_terms(&tenant.name, standing, group)
             });
         }
         true
+    }
+
+    /// A report of what the policy gives a tenant, and of no activity.
+    pub(super) fn report_terms(
+        &self,
+        name: &Name,
+        standing: Standing,
+        group: Option<&Name>,
+    ) -> TenantReport {
+        TenantReport {
+            weight: self.tenant_weight(name, standing, None).get(),
+            group: group.map(|name| (name.clone(), self.group_weight(name, None).get())),
+            cap: self.cap(standing),
+            ..TenantReport::absent(name.clone())
+        }
     }
 
     /// The tenants that were rejected most, lately, and how often.

@@ -123,7 +123,7 @@ async fn over_http_latency_ends_at_the_first_frame_and_refunds_have_none() {
 #[tokio::test(start_paused = true)]
 async fn unmarked_errors_and_hang_ups_count_as_overload_only_if_nobody_is_answered() {
     for (is_answered, fails) in [(false, false), (false, true), (true, false), (true, true)] {
-        let admission = controlled(LatencyController::new().initial_ceiling(40));
+        let admission = controlled(LatencyController::new().initial_ceiling(20));
         let layer = FairAdmissionLayer::new(admission.clone(), |_: &usize| Ticket::new("acme"));
         let service = layer.layer(service_fn(move |client: usize| async move {
             let is_lucky = is_answered && client < 3;
@@ -135,8 +135,25 @@ async fn unmarked_errors_and_hang_ups_count_as_overload_only_if_nobody_is_answer
         };
         _ = timeout(secs(30.0), futures::future::join_all((0..30).map(client))).await;
         let (ceiling, reason) = decided(&admission);
-        assert!(if is_answered { ceiling == 40 } else { ceiling < 10 }, "{ceiling} {reason}");
+        assert!(if is_answered { ceiling >= 20 } else { ceiling <= 10 }, "{ceiling} {reason}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_that_keeps_hanging_up_lowers_nobodys_ceiling() {
+    let admission = controlled(LatencyController::new().initial_ceiling(20));
+    let layer = FairAdmissionLayer::new(admission.clone(), |tenant: &&str| Ticket::new(tenant));
+    let service = layer.layer(service_fn(async |_| {
+        sleep(secs(0.02)).await;
+        Ok::<_, Infallible>(())
+    }));
+    let client = async |(tenant, patience, pause)| loop {
+        _ = timeout(secs(patience), service.clone().oneshot(tenant)).await;
+        sleep(secs(pause)).await;
+    };
+    let clients = [("steady", 9.0, 0.2)].into_iter().chain([("fickle", 0.005, 0.0); 30]);
+    _ = timeout(secs(30.0), futures::future::join_all(clients.map(client))).await;
+    assert!(decided(&admission).0 >= 20, "{:?}", decided(&admission));
 }
 
 struct Scripted(Arc<Mutex<Decision>>);

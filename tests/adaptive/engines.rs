@@ -6,7 +6,7 @@ use tower_fair_admission::{Admission, FeedState, Ticket};
 
 use crate::simulated_fleet::{Condition, Fleet};
 use crate::support::{admission, policy, secs};
-use crate::{CAPACITY, controlled, decided, pool};
+use crate::{CAPACITY, controlled, controlled_under, decided, pool};
 
 const SETTLING_SECONDS: f64 = 30.0;
 
@@ -67,6 +67,25 @@ async fn a_silent_replica_keeps_its_part_only_if_it_still_serves() {
         fleet.set(3, condition);
         assert_full_without_a_queue(what, &fleet, best).await;
         assert_eq!(decided(&admission).1, "replicas_silent");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn headroom_does_not_keep_it_from_growing() {
+    let best = best_fixed(1).await;
+    for reports_kv in [true, false] {
+        let engines = Engines::new();
+        let admission =
+            controlled_under(policy(1).headroom(8), EngineController::new(engines.clone()));
+        let fleet = Fleet::start(&admission, &engines, reports_kv);
+        fleet.scale_to(1);
+        // The one replica must first work off what the fallback let in.
+        sleep(secs(8.0 * SETTLING_SECONDS)).await;
+        let measured = fleet.measure(120).await;
+        assert!(
+            measured.tokens_a_second > 0.85 * best && measured.waiting_per_replica < 2.0,
+            "{measured:?}"
+        );
     }
 }
 

@@ -8,11 +8,11 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tower_fair_admission::capacity::LatencyController;
-use tower_fair_admission::{Admission, Permit, Ticket};
+use tower_fair_admission::{Admission, Class, Permit, Ticket};
 
 use crate::bench::{Phase, Record, latency_controller, run};
-use crate::support::{paused_runtime, secs};
-use crate::{CAPACITY, controlled, decided};
+use crate::support::{counts, paused_runtime, roomy, secs};
+use crate::{CAPACITY, controlled, controlled_under, decided};
 
 const USUAL: Phase = Phase::USUAL;
 
@@ -184,6 +184,20 @@ async fn light_traffic_that_gets_slower_is_not_held_back() {
                 move |permit| async move { (sleep(secs(seconds)).await, permit) },
             );
         assert_eq!(mean_ceiling(&admission, 60).await, 100.0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn slots_that_the_policy_keeps_free_do_not_hide_that_the_ceiling_binds() {
+    for policy in [
+        roomy(1).headroom(10),
+        roomy(1).reserved_slots(Class::System, 1),
+        roomy(1).reserved_share(Class::System, 0.5),
+    ] {
+        let admission = controlled_under(policy, LatencyController::new());
+        let _clients = clients(&admission, 200, healthy);
+        sleep(secs(10.0)).await;
+        assert_eq!(counts(&admission), (200, 0));
     }
 }
 

@@ -17,13 +17,22 @@ mod support;
 
 use tokio::sync::watch;
 use tower_fair_admission::capacity::Controller;
-use tower_fair_admission::{Admission, CapacityRevision, PartitionPolicy, PartitionSnapshot};
+use tower_fair_admission::{
+    Admission, CapacityRevision, PartitionPolicy, PartitionSnapshot, PolicyBuilder,
+};
 
 const CAPACITY: usize = 1000;
 
 /// An admission with one partition, `pool`, under `controller`.
 fn controlled(controller: impl Controller + Send + 'static) -> Admission {
-    let policy = support::roomy(CAPACITY).partition("pool", PartitionPolicy::new(CAPACITY));
+    controlled_under(support::roomy(CAPACITY), controller)
+}
+
+fn controlled_under(
+    policy: PolicyBuilder,
+    controller: impl Controller + Send + 'static,
+) -> Admission {
+    let policy = policy.partition("pool", PartitionPolicy::new(CAPACITY));
     let (ceilings, feed) = watch::channel(CapacityRevision::new());
     let admission = Admission::with_feed(policy.build().unwrap(), feed).unwrap();
     tokio::spawn(

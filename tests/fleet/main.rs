@@ -73,14 +73,15 @@ impl Replica {
         Self { admission, tasks, ceilings }
     }
 
-    /// Adds clients that each send again at once. None may be rejected.
+    /// Adds clients that each send again at once. Only the tenant `shed` may be rejected.
     fn load(mut self, clients: u64, ticket: Ticket) -> Self {
         for client in 0..clients {
             let (admission, ticket, mut random) =
                 (self.admission.clone(), ticket.clone(), fastrand::Rng::with_seed(client));
             self.tasks.spawn(async move {
                 loop {
-                    let _permit = admission.acquire(ticket.clone()).await.unwrap();
+                    let outcome = admission.acquire(ticket.clone()).await;
+                    assert!(outcome.is_ok() || ticket.tenant() == "shed");
                     sleep(Duration::from_millis(random.u64(10..30))).await;
                 }
             });

@@ -1,5 +1,7 @@
 //! Fair shares, however a tenant is spread over the replicas.
 
+use std::time::Duration;
+
 use tower_fair_admission::fleet::{Fleet, FleetCeiling};
 use tower_fair_admission::{PolicyBuilder, TenantPolicy, Ticket};
 
@@ -75,6 +77,32 @@ async fn slots_that_a_cap_or_a_capacity_would_leave_idle_go_to_others() {
     for (tenant, slots) in [("capped", 2.0), ("small", 4.0), ("free", 24.0)] {
         assert_near(shares[tenant], slots, 0.05);
     }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_replica_that_queues_nothing_still_gets_its_share() {
+    let run = async |policy| {
+        let server = server();
+        shares(&[Replica::new(&server).busy("queued"), Replica::with(&server, policy).busy("shed")])
+            .await
+    };
+    let runs = tokio::join!(
+        run(policy(CEILING).queue_budget(0)),
+        run(policy(CEILING).queue_timeout(Duration::ZERO))
+    );
+    for shares in [runs.0, runs.1] {
+        assert_near(shares["shed"] / shares["queued"], 1.0, 0.1);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn headroom_does_not_come_out_of_a_light_tenants_lease() {
+    let server = server();
+    let replica = || Replica::with(&server, policy(CEILING).headroom(4));
+    let shares = shares(&[replica().busy("heavy"), replica().load(5, Ticket::new("light"))]).await;
+    assert!(shares["light"] > 4.9 && shares["heavy"] > 16.0);
 }
 
 #[tokio::test]

@@ -13,7 +13,7 @@ use tower_fair_admission::{Admission, Policy};
 
 use crate::client::{get, listen, text};
 use crate::config::Config;
-use crate::support::{Metrics, counts, eventually, metric_sum};
+use crate::support::{Metrics, counts, eventually, metric_sum, secs};
 use crate::{error_of, gateway, simulated};
 
 const POLICY: &str = include_str!("../../examples/llm_gateway/policy.toml");
@@ -134,7 +134,9 @@ async fn an_upstream_that_is_down_gives_502_and_a_refund_unless_another_is_up() 
         [1.0, 0.0]
     );
 
-    let gateway = start(&[down, engine().await], "").await;
+    let loading =
+        serve(Router::new().fallback(async || http::StatusCode::SERVICE_UNAVAILABLE)).await;
+    let gateway = start(&[down, loading, engine().await], "").await;
     assert_eq!(ask(gateway.api, "sk-a", long_stream()).await.status(), 200);
 }
 
@@ -145,6 +147,22 @@ async fn the_last_line_check_answers_429_and_refunds() {
     let (status, code, _) = error_of(ask(gateway.api, "sk-b", long_stream()).await).await;
     assert_eq!((status, code.as_str()), (429, "upstream_full"));
     assert_eq!(gateway.metrics.sum("refunds_total", &[]), 1.0);
+}
+
+#[tokio::test]
+async fn a_client_that_stops_reading_gives_up_its_room_at_the_engine() {
+    let endless =
+        async || Body::from_stream(futures::stream::repeat(Ok::<_, String>(" ".repeat(1 << 16))));
+    let engine = serve(Router::new().route("/v1/chat/completions", post(endless))).await;
+    let gateway = start(&[engine], "max_requests_per_replica = 1\nstall_seconds = 1").await;
+    let unread = ask(gateway.api, "sk-a", long_stream()).await;
+    let served = async {
+        while ask(gateway.api, "sk-b", long_stream()).await.status() != 200 {
+            tokio::time::sleep(secs(0.1)).await;
+        }
+    };
+    tokio::time::timeout(secs(20.0), served).await.unwrap();
+    assert!(unread.into_body().collect().await.is_err());
 }
 
 #[tokio::test]
@@ -180,7 +198,15 @@ fn a_bad_gateway_file_is_named_by_its_cause_and_no_key_is_shown() {
         |name| format!("[partition.{name}]\nmodels = ['m']\nreplicas = ['http://127.0.0.1:1']\n");
     for (text, cause) in [
         ("[keys]\nsk-secret = acme".to_owned(), "line 2"),
-        ("lisen = 1".to_owned(), "unknown field `lisen`"),
+        (
+            format!("{}sk-secret = 'acme'", partition("a")),
+            "line 4: unknown field here, expected one of",
+        ),
+        ("keys = 'sk-secret'".to_owned(), "line 1: invalid type"),
+        (
+            format!("keys.k = 'a'\n{}", partition("a").replace("//", "//me:secret@")),
+            "use `api_key`",
+        ),
         (partition("a"), "at least one key"),
         (
             format!("keys.sk-secret = 'a'\n{}{}", partition("a"), partition("b")),

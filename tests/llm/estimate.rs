@@ -73,7 +73,7 @@ async fn what_a_client_declares_can_only_raise_its_estimate() {
         (r#""prompt": ["a", "b"], "n": 2"#, 400),
         (r#""prompt": [ [1], [2], [3] ]"#, 300),
         (r#""prompt": [1, 2, 3]"#, 100),
-        (r#""max_tokens": 1e999, "n": 1e30"#, u64::MAX),
+        (r#""max_tokens": 1e999, "n": 1e30"#, 65_536),
     ] {
         let response =
             send(&layer, post("acme", format!(r#"{{"model": "m", {declared}}}"#).into())).await;

@@ -32,8 +32,9 @@ fn events() -> Builder {
     Response::builder().header("content-type", "Text/Event-Stream; charset=utf-8")
 }
 
-/// The response as the client gets it.
+/// The response as the client gets it. Text in its extensions is the request to send.
 fn pass(admission: &Admission, response: Response<Body>) -> Body {
+    let json = response.extensions().get().copied().unwrap_or(REQUEST);
     let response = std::sync::Mutex::new(Some(response));
     let service = ServiceBuilder::new()
         .layer(EstimateLayer::new(|_, ticket| Some(ticket)).input_price(INPUT_PRICE))
@@ -46,11 +47,7 @@ fn pass(admission: &Admission, response: Response<Body>) -> Body {
     let request =
         Request::post("/").header("accept-encoding", "gzip").extension(Ticket::new("acme"));
     Body::new(
-        service
-            .oneshot(request.body(Body::from(REQUEST)).unwrap())
-            .now_or_never()
-            .unwrap()
-            .unwrap(),
+        service.oneshot(request.body(Body::from(json)).unwrap()).now_or_never().unwrap().unwrap(),
     )
 }
 
@@ -137,6 +134,29 @@ fn running_totals_replace_each_other() {
         )
     };
     assert_eq!(charge(events(), stream_of(&[&chunk(1), &chunk(1), &chunk(2), &chunk(2)])), (3, 4));
+}
+
+#[test]
+fn input_that_is_reported_in_part_lowers_no_charge() {
+    let chunk = |input| {
+        format!(
+            r#"{{"choices":[{{"text":"a"}}],"usage":{{"prompt_tokens":{input},"completion_tokens":1}}}}"#
+        )
+    };
+    assert_eq!(charge(events(), stream_of(&[&chunk(50), &chunk(1)])), (50, 2));
+    assert_eq!(charge(events(), stream_of(&[&chunk(0)])), (10, 1));
+
+    let (metrics, total) =
+        (Metrics::install(), r#"{"choices":[],"usage":{"prompt_tokens":4,"completion_tokens":1}}"#);
+    let of_batch = |head: Builder, body: String| {
+        let head = head.extension(r#"{"model": "m", "prompt": ["long", "a"] }"#);
+        charge_after(&metrics, head.body(body.into()).unwrap(), usize::MAX).0
+    };
+    assert_eq!(of_batch(events(), stream_of(&[&chunk(1)])), (10, 1));
+    assert_eq!(of_batch(events(), stream_of(&[&chunk(1), total])), (4, 1));
+    assert_eq!(of_batch(Builder::new(), chunk(4)), (4, 1));
+    let first_only = r#"{"choices":[{"text":"a"},{"text":"twenty bytes of text"}],"timings":{"prompt_n":1,"predicted_n":1}}"#;
+    assert_eq!(of_batch(Builder::new(), first_only.into()), (10, 5));
 }
 
 #[test]

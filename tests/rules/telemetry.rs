@@ -2,12 +2,13 @@
 
 use tokio::sync::watch;
 use tokio::time::sleep;
+use tower::{BoxError, Layer, ServiceExt, service_fn};
 use tower_fair_admission::{
-    Admission, CapacityRevision, Charge, Class, PartitionPolicy, Policy, ProfilePolicy,
-    TenantPolicy, Ticket,
+    Admission, CapacityRevision, Charge, Class, FairAdmissionLayer, PartitionPolicy, Policy,
+    ProfilePolicy, TenantPolicy, Ticket,
 };
 
-use crate::support::{Line, Log, Metrics, assert_near, policy, secs, settle};
+use crate::support::{Line, Log, Metrics, admission, assert_near, policy, secs, settle};
 
 #[tokio::test(start_paused = true)]
 async fn every_outcome_is_counted_under_its_labels() {
@@ -150,4 +151,15 @@ async fn a_lapse_warns_once_and_tenant_ids_appear_only_at_debug_level() {
         [1, 1, 3],
         "{text}"
     );
+}
+
+#[tokio::test]
+async fn only_the_first_request_without_a_tenant_is_warned_of() {
+    let log = Log::of_this_thread();
+    let layer = FairAdmissionLayer::new(admission(policy(1)), |_: &()| None);
+    let service = layer.layer(service_fn(async |()| Ok::<_, BoxError>(())));
+    for _ in 0..3 {
+        service.clone().oneshot(()).await.unwrap_err();
+    }
+    assert_eq!(log.lines_with(&["WARN", "authentication"]), 1);
 }

@@ -65,8 +65,9 @@ struct Estimate {
 
 impl Estimate {
     /// It moves towards what the report shows, not by steps from the last ceiling, so that late
-    /// telemetry cannot wind it up. `seconds` is how long the report stands for.
-    fn revise(&mut self, report: EngineReport, seconds: f64) {
+    /// telemetry cannot wind it up. `seconds` is how long the report stands for, and `kept_free` is
+    /// how many more might be running but for headroom and reservations.
+    fn revise(&mut self, report: EngineReport, seconds: f64, kept_free: f64) {
         let (running, waiting) = (report.running as f64, report.waiting as f64);
         let (shown, seconds_to_follow) = if waiting > 0.0 {
             self.seconds_without_queue = 0.0;
@@ -74,13 +75,15 @@ impl Estimate {
             (running, if waiting > TOLERATED_WAITING { 1.0 } else { 8.0 })
         } else {
             self.seconds_without_queue += seconds;
-            let growth = match report.kv_cache_use {
-                Some(used) => (PLANNED_KV_USE / used.max(f64::EPSILON)).clamp(1.0, 2.0),
+            let offered = running + kept_free;
+            let room = match report.kv_cache_use {
+                Some(used) => (running * PLANNED_KV_USE / used.max(f64::EPSILON))
+                    .clamp(running, 2.0 * offered),
                 // Blind, it grows the bolder the longer nothing has had to wait.
-                None => 1.0 + (self.seconds_without_queue / 15.0).powi(2).min(0.5),
+                None => offered * (1.0 + (self.seconds_without_queue / 15.0).powi(2).min(0.5)),
             };
             // An engine with room says only that it can take at least so many.
-            (self.slots.max(running * growth), 1.0)
+            (self.slots.max(room), 1.0)
         };
         self.slots += (shown - self.slots) * (1.0 - (-seconds / seconds_to_follow).exp());
         self.slots = self.slots.min(report.limit.map_or(f64::MAX, |limit| limit as f64));
@@ -110,16 +113,22 @@ impl EngineController {
         (!self.estimates.is_empty()).then(|| total / self.estimates.len() as f64)
     }
 
-    fn learn(&mut self, replica: &str, Received { report, at }: Received, guess: f64) {
+    fn learn(
+        &mut self,
+        replica: &str,
+        Received { report, at }: Received,
+        guess: f64,
+        kept_free: f64,
+    ) {
         if let Some(known) = self.estimates.get_mut(replica) {
             let since_last = at - std::mem::replace(&mut known.as_of, at);
-            return known.revise(report, since_last.as_secs_f64());
+            return known.revise(report, since_last.as_secs_f64(), kept_free);
         }
         // Where the KV cache is reported it is likely to fill long before the limit is reached.
         let limit = report.limit.filter(|_| report.kv_cache_use.is_none());
         let slots = limit.map_or(guess, |limit| limit as f64);
         let mut estimate = Estimate { slots, as_of: at, seconds_without_queue: 0.0 };
-        estimate.revise(report, f64::INFINITY);
+        estimate.revise(report, f64::INFINITY, 0.0);
         self.estimates.insert(replica.to_owned(), estimate);
     }
 }
@@ -141,8 +150,11 @@ impl Controller for EngineController {
             _ if replicas.is_empty() => return Decision::fallback("no_replicas"),
             0 => return Decision::fallback("telemetry_stale"),
             count if 2 * count < replicas.len() => return Decision::fallback("telemetry_partial"),
-            _ => fresh.iter().for_each(|(name, &received)| self.learn(name, received, guess)),
+            _ => {}
         }
+        let kept_free =
+            if seen.queued() > 0 { seen.levels.kept_free as f64 / fresh.len() as f64 } else { 0.0 };
+        fresh.iter().for_each(|(name, &received)| self.learn(name, received, guess, kept_free));
 
         let (count, silent) = (fresh.len() as f64, (replicas.len() - fresh.len()) as f64);
         let each = self.mean_slots().unwrap_or(guess) + SPARE;

@@ -101,8 +101,8 @@ impl LatencyController {
         }
     }
 
-    /// Sets where it starts. From there it doubles about every three latencies, so raise this if
-    /// requests are slow and the ceiling will be in the hundreds.
+    /// Sets where it starts. It doubles at most once in four latencies and ten new responses, so raise
+    /// this if requests are slow, or are long streams.
     #[must_use]
     pub fn initial_ceiling(mut self, ceiling: usize) -> Self {
         self.limit = ceiling as f64;

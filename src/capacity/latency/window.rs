@@ -70,9 +70,15 @@ impl Window {
         self.measured += seen.elapsed;
         self.timings = self.timings.plus(seen.timings);
         self.ticks = self.ticks.saturating_add(1);
-        self.full_ticks = self.full_ticks.saturating_add((seen.in_flight() >= ceiling).into());
-        self.in_flight += seen.in_flight() as f64;
-        self.squared_in_flight += (seen.in_flight() as f64).powi(2);
+        // Slots that the policy keeps free are as good as taken.
+        let taken = seen.in_flight().saturating_add(seen.levels.kept_free);
+        self.full_ticks = self.full_ticks.saturating_add((taken >= ceiling).into());
+        self.in_flight += taken as f64;
+        self.squared_in_flight += (taken as f64).powi(2);
+    }
+
+    fn is_limited(&self) -> bool {
+        self.full_ticks > self.ticks / 10
     }
 
     /// `expected` is the latency that would change nothing, if a rough answer far from it will do.
@@ -82,18 +88,20 @@ impl Window {
         }
         Some(Trial {
             level: (self.squared_in_flight / self.in_flight.max(1.0)).max(1.0),
-            limited: self.full_ticks > self.ticks / 10,
-            finding: self.overload().or_else(|| self.latency(pace, expected))?,
+            limited: self.is_limited(),
+            finding: self.overload(pace).or_else(|| self.latency(pace, expected))?,
         })
     }
 
-    fn overload(&self) -> Option<Finding> {
+    fn overload(&self, pace: Duration) -> Option<Finding> {
         let (Timings { responded, overloaded, .. }, all) = (self.timings, self.timings.all());
         if all.count < LEAST_OUTCOMES {
             return None;
         }
-        // Clients hang up for reasons of their own, so that counts only if nobody gets an answer.
-        if responded.count == 0 {
+        // Clients hang up for reasons of their own, so that counts only if every slot is taken by
+        // requests that had the time to be answered, and none was.
+        let had_time = all.time().div_f64(all.count as f64) >= pace / 2;
+        if responded.count == 0 && self.is_limited() && had_time {
             return Some(Finding::Overload(1.0));
         }
         let is_overloaded =

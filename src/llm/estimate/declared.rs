@@ -43,7 +43,7 @@ impl<'a> Declared<'a> {
     }
 
     /// An array is so many prompts, unless it is the token ids of one.
-    fn prompts(&self) -> u64 {
+    pub(super) fn prompts(&self) -> u64 {
         let is_batch = |json: &&str| {
             json.strip_prefix('[').is_some_and(|items| items.trim_start().starts_with(['"', '[']))
         };

@@ -18,7 +18,7 @@ pub use self::buffer::BufferedBody;
 use self::buffer::{Ledger, SizeLimits};
 use self::declared::Declared;
 pub use self::future::EstimateFuture;
-use super::cost::{Estimate, Prices, Tokens, tokens_in};
+use super::cost::{Estimate, Input, Prices, tokens_in};
 use super::error::Refusal;
 use crate::http::ResponseBody;
 use crate::ticket::Ticket;
@@ -44,6 +44,7 @@ pub struct EstimateLayer {
     route: Arc<Route>,
     prices: Prices,
     expected_output_tokens: u64,
+    max_estimated_output_tokens: u64,
     limits: SizeLimits,
     ledger: Ledger,
 }
@@ -67,6 +68,7 @@ impl EstimateLayer {
             route: Arc::new(route),
             prices: Prices::ONE,
             expected_output_tokens: 256,
+            max_estimated_output_tokens: 65_536,
             limits: SizeLimits { body: 32 << 20, total: 512 << 20 },
             ledger: Ledger::default(),
         }
@@ -91,6 +93,13 @@ impl EstimateLayer {
         self
     }
 
+    /// Sets the most output that one request is estimated at. The estimate stands if the client hangs up
+    /// before the response, and a boundless one would put its whole group in debt. The default is 65,536.
+    pub fn max_estimated_output_tokens(mut self, tokens: u64) -> Self {
+        self.max_estimated_output_tokens = tokens;
+        self
+    }
+
     /// Sets the largest body. The default is 32 MiB.
     pub fn max_body_bytes(mut self, bytes: usize) -> Self {
         self.limits.body = bytes;
@@ -98,7 +107,7 @@ impl EstimateLayer {
     }
 
     /// Sets the memory for all bodies together, over every clone of this layer, from when they are
-    /// read until they are sent on. One tenant can fill about half. The default is 512 MiB.
+    /// read until the inner service drops them. One tenant can fill about half. The default is 512 MiB.
     pub fn max_buffered_bytes(mut self, bytes: usize) -> Self {
         self.limits.total = bytes;
         self
@@ -112,11 +121,13 @@ impl EstimateLayer {
         let ticket =
             head.extensions.remove().and_then(|ticket| (self.route)(&declared.model, ticket));
         let Some(ticket) = ticket else { return Err(Refusal::UnknownModel(declared.model.into())) };
-        let tokens = Tokens {
-            input: tokens_in(body.len() as u64),
-            output: declared.output_tokens(self.expected_output_tokens),
+        let most = self.max_estimated_output_tokens.max(self.expected_output_tokens);
+        let estimate = Estimate {
+            input: Input { tokens: tokens_in(body.len() as u64), is_batch: declared.prompts() > 1 },
+            output_tokens: declared.output_tokens(self.expected_output_tokens).min(most),
+            model: declared.model.into(),
+            prices: self.prices,
         };
-        let estimate = Estimate { model: declared.model.into(), tokens, prices: self.prices };
         head.extensions.insert(ticket.cost(estimate.cost()));
         head.extensions.insert(estimate);
         Ok(())

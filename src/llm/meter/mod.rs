@@ -20,7 +20,7 @@ use self::body::Account;
 pub use self::body::MeteredBody;
 use self::reader::Reader;
 use super::Estimate;
-use super::cost::Prices;
+use super::cost::{Input, Prices};
 use crate::admission::Meter;
 use crate::telemetry;
 
@@ -84,9 +84,9 @@ where
             telemetry::llm::note_missing_meter();
         }
         let estimate = request.extensions().get::<Estimate>();
-        let (prices, input_tokens) =
-            estimate.map_or((Prices::ONE, 0), |estimate| (estimate.prices, estimate.tokens.input));
-        MeterFuture { inner: self.inner.call(request), meter, prices, input_tokens }
+        let (prices, input) = estimate
+            .map_or((Prices::ONE, Input::default()), |estimate| (estimate.prices, estimate.input));
+        MeterFuture { inner: self.inner.call(request), meter, prices, input }
     }
 }
 
@@ -102,7 +102,7 @@ pin_project! {
         inner: F,
         meter: Option<Meter>,
         prices: Prices,
-        input_tokens: u64,
+        input: Input,
     }
 }
 
@@ -112,7 +112,7 @@ impl<F: Future<Output = Result<Response<B>, E>>, B, E> Future for MeterFuture<F>
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let response = ready!(this.inner.poll(cx))?;
-        let reader = Reader::new(&response, *this.input_tokens);
+        let reader = Reader::new(&response, *this.input);
         let account = this.meter.take().map(|meter| Account::new(meter, *this.prices, reader));
         Poll::Ready(Ok(response.map(|body| MeteredBody::new(body, account))))
     }

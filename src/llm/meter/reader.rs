@@ -6,7 +6,7 @@ use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use super::facts::{Count, Counts, Facts};
 use super::json::Scanner;
 use super::sse::{Piece, Splitter};
-use crate::llm::cost::{Tokens, tokens_in};
+use crate::llm::cost::{Input, Tokens, tokens_in};
 
 /// Why a response's tokens are not known. Its text is a metric label.
 #[derive(Clone, Copy)]
@@ -23,7 +23,7 @@ pub(super) struct Reader {
     is_error: bool,
     scanner: Scanner,
     seen: Seen,
-    estimated_input: u64,
+    input: Input,
 }
 
 /// The sum of the documents so far.
@@ -32,6 +32,10 @@ struct Seen {
     any_known: bool,
     any_unknown: bool,
     reported: Counts,
+    /// The most input that has been reported: one prompt of several may be reported by itself.
+    input: u64,
+    /// Whether that is known to be of all prompts.
+    has_total: bool,
     /// Each is at least a token, whatever the engine reports.
     deltas: u64,
     /// These two are since the engine last reported its output.
@@ -40,12 +44,16 @@ struct Seen {
 }
 
 impl Seen {
-    fn add(&mut self, facts: Facts) {
+    fn add(&mut self, facts: Facts, is_event: bool) {
         self.any_known |= facts.is_known;
         self.any_unknown |= !facts.is_known;
         let delta = u64::from(facts.text_bytes > 0);
         self.deltas += delta;
         self.reported.update(&facts.counts);
+        self.input = self.input.max(self.reported.input().unwrap_or(0));
+        let is_of_one_choice =
+            facts.choices > 0 && (is_event || facts.counts.get(Count::TimedOutput).is_some());
+        self.has_total |= facts.counts.input().is_some() && !is_of_one_choice;
         let Some(output) = facts.counts.output() else {
             self.unreported_deltas += delta;
             self.unreported_bytes += facts.text_bytes;
@@ -53,14 +61,17 @@ impl Seen {
         };
         (self.unreported_deltas, self.unreported_bytes) = (0, 0);
         // llama.cpp reports the tokens of one choice, however many it made.
-        if facts.counts.get(Count::TimedOutput) == Some(output) {
-            self.reported.set(Count::Output, output.saturating_mul(facts.choices.max(1)));
+        if facts.choices > 1 && facts.counts.get(Count::TimedOutput) == Some(output) {
+            self.reported.set(
+                Count::Output,
+                output.saturating_mul(facts.choices).max(tokens_in(facts.text_bytes)),
+            );
         }
     }
 }
 
 impl Reader {
-    pub(super) fn new<B>(response: &Response<B>, estimated_input: u64) -> Self {
+    pub(super) fn new<B>(response: &Response<B>, input: Input) -> Self {
         let starts_with = |name, start: &str| {
             let value = response.headers().get(name)?.as_bytes().trim_ascii_start();
             Some(
@@ -77,7 +88,7 @@ impl Reader {
             Format::Whole
         };
         let is_error = !response.status().is_success();
-        Self { format, is_error, scanner: Scanner::new(), seen: Seen::default(), estimated_input }
+        Self { format, is_error, scanner: Scanner::new(), seen: Seen::default(), input }
     }
 
     pub(super) fn feed(&mut self, bytes: &[u8]) {
@@ -85,7 +96,9 @@ impl Reader {
         match format {
             Format::Events(splitter) => splitter.feed(bytes, |piece| match piece {
                 Piece::Data(data) => scanner.feed(data),
-                Piece::EventEnd => scanner.finish().into_iter().for_each(|facts| seen.add(facts)),
+                Piece::EventEnd => {
+                    scanner.finish().into_iter().for_each(|facts| seen.add(facts, true))
+                }
             }),
             Format::Whole => scanner.feed(bytes),
             Format::Compressed => {}
@@ -99,9 +112,11 @@ impl Reader {
 
     fn tokens(&self) -> Tokens {
         let Seen { reported, deltas, unreported_deltas, unreported_bytes, .. } = self.seen;
+        // Some engines begin a stream with an input of zero.
+        let is_whole = self.seen.input > 0 && (self.seen.has_total || !self.input.is_batch);
         let unreported = unreported_deltas.max(tokens_in(unreported_bytes));
         Tokens {
-            input: reported.input().unwrap_or(self.estimated_input),
+            input: if is_whole { self.seen.input } else { self.seen.input.max(self.input.tokens) },
             output: reported.output().unwrap_or(0).saturating_add(unreported).max(deltas),
         }
     }
@@ -109,7 +124,7 @@ impl Reader {
     /// The tokens of a body that has ended, or been cut.
     pub(super) fn finish(mut self) -> Result<Tokens, Unreadable> {
         if let (Format::Whole, Some(facts)) = (&self.format, self.scanner.finish()) {
-            self.seen.add(facts);
+            self.seen.add(facts, false);
         }
         let Seen { any_known, any_unknown, reported, .. } = self.seen;
         match self.format {
