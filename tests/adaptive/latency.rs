@@ -202,6 +202,20 @@ async fn slots_that_the_policy_keeps_free_do_not_hide_that_the_ceiling_binds() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn rare_bursts_raise_it() {
+    let admission = controlled(LatencyController::new());
+    for _ in 0..20 {
+        let send = async |_| {
+            let _permit = admission.acquire(Ticket::new("acme")).await.unwrap();
+            sleep(secs(1.0)).await;
+        };
+        futures::future::join_all((0..16).map(send)).await;
+        sleep(secs(300.0)).await;
+    }
+    assert!(decided(&admission).0 >= 16, "{:?}", decided(&admission));
+}
+
+#[tokio::test(start_paused = true)]
 async fn it_keeps_between_its_minimum_and_the_capacity() {
     let admission = controlled(LatencyController::new().min_ceiling(12));
     let failing = clients(&admission, 50, timing_out);

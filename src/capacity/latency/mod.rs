@@ -19,7 +19,6 @@ const ALARM: f64 = 0.182;
 const PROBE_DEPTH: (f64, f64) = (0.405, 2.0 * LN_2);
 /// If latency fell by this much of what the ceiling did, the backend may still have a queue.
 const STILL_QUEUED: f64 = 0.75;
-
 /// Two trials of the same thing seldom differ by more than this.
 const NOISE: f64 = 0.13;
 /// With fewer in flight and room to spare, slower answers are put down to the requests themselves.

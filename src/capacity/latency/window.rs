@@ -67,8 +67,12 @@ impl Window {
             }
             self.timings = Timings::default();
         }
-        self.measured += seen.elapsed;
         self.timings = self.timings.plus(seen.timings);
+        // The lulls between bursts say nothing about the ceiling.
+        if seen.in_flight() == 0 && seen.timings.all().count == 0 {
+            return;
+        }
+        self.measured += seen.elapsed;
         self.ticks = self.ticks.saturating_add(1);
         // Slots that the policy keeps free are as good as taken.
         let taken = seen.in_flight().saturating_add(seen.levels.kept_free);
