@@ -195,3 +195,13 @@ async fn the_grant_that_fills_the_pool_has_an_exact_deadline() {
     sleep(secs(30.0)).await;
     assert_eq!(counts(&admission), (1, 0));
 }
+
+#[test]
+fn handles_print_as_their_type_and_never_show_a_tenant() {
+    let admission = admission(policy(1));
+    let permit = admission.try_acquire(Ticket::new("secret")).unwrap();
+    let (meter, waiting) = (permit.meter(), admission.acquire(Ticket::new("secret")));
+    let text = format!("{admission:?} {permit:?} {meter:?} {:?} {waiting:?}", meter.guard());
+    let types = ["Admission {", "Permit {", "Meter {", "SlotGuard {", "Acquire {"];
+    assert!(types.iter().all(|name| text.contains(name)) && !text.contains("secret"), "{text}");
+}

@@ -231,3 +231,12 @@ fn the_snapshot_gives_each_tenant_its_fair_share_of_what_is_asked_for() {
         assert_near(tenant.fair_share(), expected, 1e-9);
     }
 }
+
+#[test]
+fn reservations_that_add_up_to_too_much_go_to_the_higher_class_and_leave_a_slot() {
+    let mut line =
+        Line::new(policy(6).reserved_slots(Class::System, 4).reserved_slots(Class::Interactive, 4));
+    line.send(6, Ticket::new("batch").class(Class::Bulk));
+    line.send(6, Ticket::new("chat").class(Class::Interactive));
+    assert_eq!(line.running(), ["batch", "chat"]);
+}

@@ -163,3 +163,18 @@ async fn only_the_first_request_without_a_tenant_is_warned_of() {
     }
     assert_eq!(log.lines_with(&["WARN", "authentication"]), 1);
 }
+
+#[test]
+fn a_new_profile_does_not_take_over_the_requests_of_a_removed_one() {
+    let metrics = Metrics::install();
+    let with = |profile| policy(1).profile(profile, ProfilePolicy::new());
+    let mut line = Line::blocked(with("old"));
+    // Every class, so that none of the profile's queues is empty.
+    for class in [Class::Bulk, Class::Default, Class::Interactive, Class::System] {
+        line.send(1, Ticket::new("acme").profile("old").class(class).cost(10));
+    }
+    line.admission.reconfigure(with("new").build().unwrap()).unwrap();
+    line.serve(4);
+    let cost = |profile| metrics.sum("provisional_cost_total", &[profile]);
+    assert_eq!([cost("profile=new"), cost("profile=other")], [0.0, 41.0]);
+}
