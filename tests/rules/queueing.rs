@@ -247,3 +247,17 @@ async fn retry_advice_follows_the_tenants_backlog_and_drain_rate() {
     line.send(1, Ticket::new("slow"));
     assert!(spans(advice(&mut line, "slow").await, 40.0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn retry_advice_follows_a_change_in_how_long_requests_take() {
+    let mut line = Line::new(policy(1).max_queued_requests_per_tenant(4));
+    line.send(5, Ticket::new("acme"));
+    line.running();
+    for seconds in [[5.0; 20], [1.0; 20]].concat() {
+        sleep(secs(seconds)).await;
+        line.serve(1);
+        line.send(1, Ticket::new("acme"));
+    }
+    let advice = line.admission.acquire(Ticket::new("acme")).await.unwrap_err().retry_after();
+    assert!((secs(5.0)..secs(7.7)).contains(&advice), "{advice:?}");
+}

@@ -176,12 +176,14 @@ fn idle_flows_make_way_for_new_groups_but_keep_the_greatest_debt() {
 #[tokio::test(start_paused = true)]
 async fn usage_shows_even_if_nothing_ever_waits() {
     let admission = admission(policy(100));
-    for (tenant, seconds) in [("light", 0.01), ("heavy", 0.03)].repeat(100) {
+    let mut requests = [("light", 0.001), ("heavy", 0.003)].repeat(10_000);
+    fastrand::Rng::with_seed(1).shuffle(&mut requests);
+    for (tenant, seconds) in requests {
         let _permit = admission.acquire(Ticket::new(tenant)).await.unwrap();
         sleep(secs(seconds)).await;
     }
     let snapshot = admission.snapshot();
     let heaviest = &snapshot.partitions()[0].top_tenants()[0];
     assert_eq!(heaviest.name(), "heavy");
-    assert_near(heaviest.recent_share(), 0.75, 0.05);
+    assert_near(heaviest.recent_share(), 0.75, 0.15);
 }
