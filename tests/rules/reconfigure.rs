@@ -21,6 +21,8 @@ async fn new_weights_apply_to_the_backlog() {
             (Some("g"), base.clone().group("g", 9.0)),
         ] {
             let mut line = Line::blocked(base.clone());
+            // The tenants are visited in steps, and these put the two beyond the first.
+            (0..2000).for_each(|id| drop(line.admission.adopt(Ticket::new(id.to_string()))));
             line.send(1000, Ticket::new("a"));
             line.send(1000, group.into_iter().fold(Ticket::new("b"), Ticket::group));
             assert_eq!(count(&line.serve(100), "a"), 50);

@@ -1,7 +1,7 @@
 //! Which tenants are remembered, and what the snapshot says of them.
 
 use tokio::time::sleep;
-use tower_fair_admission::{Charge, Class, Ticket};
+use tower_fair_admission::{Charge, Class, TenantPolicy, Ticket};
 
 use crate::support::{Line, admission, assert_near, count, policy, roomy, secs};
 
@@ -186,4 +186,26 @@ async fn usage_shows_even_if_nothing_ever_waits() {
     let heaviest = &snapshot.partitions()[0].top_tenants()[0];
     assert_eq!(heaviest.name(), "heavy");
     assert_near(heaviest.recent_share(), 0.75, 0.15);
+}
+
+#[tokio::test(start_paused = true)]
+async fn fair_shares_follow_caps_and_the_weights_of_requests_that_never_waited() {
+    let shares = |line: &Line| {
+        let snapshot = line.admission.snapshot();
+        snapshot.partitions()[0]
+            .top_tenants()
+            .iter()
+            .map(|tenant| tenant.fair_share())
+            .collect::<Vec<_>>()
+    };
+    let mut line = Line::new(policy(8).tenant("capped", TenantPolicy::new().max_in_flight(2)));
+    line.send(20, Ticket::new("capped"));
+    line.send(10, Ticket::new("free"));
+    assert_eq!(shares(&line), [0.25, 0.75]);
+
+    let mut line = Line::new(policy(100));
+    line.send(9, Ticket::new("light"));
+    line.send(8, Ticket::new("heavy").weight(3.0));
+    line.admission.reconfigure(policy(4).build().unwrap()).unwrap();
+    assert_eq!(shares(&line), [0.25, 0.75]);
 }

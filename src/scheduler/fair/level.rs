@@ -126,3 +126,14 @@ fn fraction_of(amount: Virtual, part: u64) -> Virtual {
     let (high, low) = (amount >> 32, u128::from(amount as u32));
     high.saturating_mul(part.into()).saturating_add((low * u128::from(part)) >> 32)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fraction_keeps_both_the_high_and_the_low_bits() {
+        assert_eq!(fraction_of(1000, 1 << 30), 250);
+        assert_eq!(fraction_of((1 << 120) + 1000, 1 << 30), (1 << 118) + 250);
+    }
+}
