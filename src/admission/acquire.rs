@@ -3,16 +3,17 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 
 use pin_project_lite::pin_project;
 
-use super::partition::Partition;
+use super::hold::{Hold, Phase};
+use super::partition::{Partition, State};
 use super::permit::Permit;
-use super::timer::Arm;
-use crate::name::Name;
-use crate::rejection::{Rejection, Verdict};
-use crate::scheduler::{RequestId, RequestRef};
+use super::sync::MutexGuard;
+use crate::rejection::{Reason, Rejection, Verdict};
+use crate::scheduler::RequestRef;
+use crate::ticket::Ticket;
 
 pin_project! {
     /// The future of [`Admission::acquire`](super::Admission::acquire).
@@ -26,13 +27,13 @@ pin_project! {
     #[must_use = "dropping it gives up its place in the queue"]
     #[project(!Unpin)]
     pub struct Acquire {
-        pending: Pending,
+        pending: Option<Pending>,
     }
 }
 
 impl Acquire {
     pub(super) fn new(pending: Pending) -> Self {
-        Self { pending }
+        Self { pending: Some(pending) }
     }
 }
 
@@ -40,7 +41,11 @@ impl Future for Acquire {
     type Output = Result<Permit, Rejection>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.project().pending.poll(cx.waker())
+        let slot = self.project().pending;
+        let pending = slot.as_mut().expect("`Acquire` polled after completion");
+        let outcome = ready!(pending.poll(cx.waker())).map(Permit::hand_over);
+        *slot = None;
+        Poll::Ready(outcome.map_err(|rejection| *rejection))
     }
 }
 
@@ -50,99 +55,73 @@ impl fmt::Debug for Acquire {
     }
 }
 
-/// A request whose outcome has not been collected.
+/// A request on its way to an outcome.
 pub(crate) struct Pending {
-    /// `None` once the outcome has been collected, and for an exempt request.
-    partition: Option<Arc<Partition>>,
-    state: State,
-    /// For a rejection, which may be collected after the scheduler has forgotten the tenant.
-    tenant: Name,
-}
-
-#[derive(Clone, Copy)]
-enum State {
-    Exempt,
-    Entered(RequestId),
-    Rejected(Verdict),
+    /// It is no use to anybody until `poll` has returned it.
+    permit: Permit,
+    /// Set if it was turned away on arrival. Boxed, which keeps every future small.
+    rejection: Option<Box<Rejection>>,
 }
 
 impl Pending {
-    #[inline]
-    pub(super) fn new(
-        partition: Arc<Partition>,
-        arrival: Result<RequestId, Verdict>,
-        tenant: Name,
-    ) -> Self {
-        Self {
-            partition: Some(partition),
-            state: arrival.map_or_else(State::Rejected, State::Entered),
-            tenant,
+    #[inline(always)]
+    pub(super) fn enter(partition: Arc<Partition>, ticket: &Ticket) -> Self {
+        match partition.arrive(ticket) {
+            Ok(request) => Self {
+                permit: Permit::of(Hold::new(partition, request, Phase::Uncollected)),
+                rejection: None,
+            },
+            Err(verdict) => Self::unheld(Some(partition.turn_away(verdict, ticket))),
         }
     }
 
-    pub(super) fn exempt() -> Self {
-        Self { partition: None, state: State::Exempt, tenant: Name::OTHER }
+    /// A request that the scheduler did not take in: it is rejected, or else exempt.
+    #[inline]
+    pub(super) fn unheld(rejection: Option<Box<Rejection>>) -> Self {
+        Self { permit: Permit::exempt(), rejection }
     }
 
+    /// The permit, which refunds the request if it is dropped before `begin_work` or `hand_over`.
+    /// It may be called again after `Ok`, but not after `Err`.
     #[inline]
-    pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Result<Permit, Rejection>> {
-        let outcome = match (self.state, &self.partition) {
-            (State::Exempt, _) => return Poll::Ready(Ok(Permit::exempt())),
-            (State::Entered(id), Some(partition)) => {
-                std::task::ready!(poll_request(partition, id, waker))
-            }
-            (State::Rejected(verdict), Some(_)) => Err(verdict),
-            (_, None) => panic!("`Acquire` polled after completion"),
+    pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Result<&mut Permit, Box<Rejection>>> {
+        let outcome = match &mut self.permit.hold {
+            Some(hold) if hold.phase == Phase::Uncollected => ready!(hold.collect(waker)),
+            Some(_) => Ok(()),
+            None => self.rejection.take().map_or(Ok(()), Err),
         };
-        let Some(partition) = self.partition.take() else { unreachable!("matched above") };
-        Poll::Ready(match outcome {
-            Ok(request) => Ok(Permit::new(partition, request)),
-            Err(verdict) => Err(partition.rejection(verdict, self.tenant.clone())),
+        Poll::Ready(outcome.map(|()| &mut self.permit))
+    }
+}
+
+impl Partition {
+    fn arrive(&self, ticket: &Ticket) -> Result<RequestRef, Verdict> {
+        let mut state = self.lock();
+        let Some((request, event)) = state.scheduler.arrive_unbooked(ticket) else {
+            return self.arrive_booked(state, ticket);
+        };
+        self.unlock_after(state, event);
+        Ok(request)
+    }
+
+    #[inline(never)]
+    fn arrive_booked(
+        &self,
+        state: MutexGuard<'_, State>,
+        ticket: &Ticket,
+    ) -> Result<RequestRef, Verdict> {
+        self.go_on(state, |state, events| {
+            state.scheduler.begin_at(self.now(), events);
+            state.scheduler.arrive(ticket, events)
         })
     }
-}
 
-fn poll_request(
-    partition: &Arc<Partition>,
-    id: RequestId,
-    waker: &Waker,
-) -> Poll<Result<RequestRef, Verdict>> {
-    let mut left_to_do = None;
-    let outcome = partition.locked(|state, events| {
-        if let Some(outcome) = state.scheduler.poll(id, events) {
-            return Some(outcome);
-        }
-        // The timer task may not have had its turn yet, so look at the clock here too. A first
-        // poll comes straight after the arrival's own look, and can leave it to a running timer.
-        if state.wakers.is_set(id) || state.timers.is_empty() {
-            state.scheduler.begin_at(partition.now(), events);
-            if let Some(outcome) = state.scheduler.poll(id, events) {
-                left_to_do = Some((Arm::Nothing, state.wakers.take(id)));
-                return Some(outcome);
-            }
-        }
-        let old_waker = state.wakers.set(id, waker);
-        left_to_do = Some((state.timers.cover(state.scheduler.next_deadline()), old_waker));
-        None
-    });
-    if let Some((arm, _old_waker)) = left_to_do {
-        arm.finish(partition);
+    pub(super) fn refuse(&self, ticket: &Ticket, reason: Reason) -> Box<Rejection> {
+        let verdict = self.operate(|state, events| state.scheduler.refuse(ticket, reason, events));
+        self.turn_away(verdict, ticket)
     }
-    outcome.map_or(Poll::Pending, Poll::Ready)
-}
 
-impl Drop for Pending {
-    #[inline]
-    fn drop(&mut self) {
-        if let (State::Entered(id), Some(partition)) = (self.state, &self.partition) {
-            cancel(partition, id);
-        }
+    pub(super) fn turn_away(&self, verdict: Verdict, ticket: &Ticket) -> Box<Rejection> {
+        Box::new(self.rejection(verdict, ticket.tenant.clone()))
     }
-}
-
-fn cancel(partition: &Partition, id: RequestId) {
-    drop(partition.operate(|state, events| {
-        state.scheduler.cancel(id, events);
-        state.wakers.take(id)
-    }));
 }

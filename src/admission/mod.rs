@@ -6,6 +6,7 @@ mod fair_shares;
 mod feed;
 #[cfg(feature = "fleet")]
 mod fleet_tap;
+mod hold;
 mod partition;
 mod permit;
 #[cfg(test)]
@@ -148,7 +149,7 @@ impl Admission {
             None => state.scheduler.try_run(&ticket, events),
         });
         match outcome {
-            Ok(request) => Ok(Permit::new(partition, request)),
+            Ok(started) => Ok(Permit::running(partition, started)),
             Err(verdict) => Err(partition.rejection(verdict, ticket.tenant)),
         }
     }
@@ -158,25 +159,23 @@ impl Admission {
     /// own is unknown.
     pub fn adopt(&self, ticket: Ticket) -> Permit {
         let Some((partition, _)) = self.route(&ticket) else { return Permit::exempt() };
-        let request = partition.operate(|state, events| state.scheduler.adopt(&ticket, events));
-        Permit::new(partition, request)
+        let started = partition.operate(|state, events| state.scheduler.adopt(&ticket, events));
+        Permit::running(partition, started)
     }
 
+    #[inline(always)]
     pub(crate) fn enter(&self, ticket: &Ticket) -> Pending {
-        let Some((partition, refused)) = self.route(ticket) else { return Pending::exempt() };
-        let arrival = match refused {
-            Some(reason) => {
-                Err(partition
-                    .operate(|state, events| state.scheduler.refuse(ticket, reason, events)))
+        match self.route(ticket) {
+            Some((partition, None)) => Pending::enter(partition, ticket),
+            Some((partition, Some(reason))) => {
+                Pending::unheld(Some(partition.refuse(ticket, reason)))
             }
-            None => partition
-                .locked(|state, events| state.scheduler.arrive(ticket, || partition.now(), events)),
-        };
-        Pending::new(partition, arrival, ticket.tenant.clone())
+            None => Pending::unheld(None),
+        }
     }
 
     /// The ticket's partition, and any reason to refuse it there. `None` for an exempt ticket.
-    #[inline]
+    #[inline(always)]
     fn route(&self, ticket: &Ticket) -> Option<(Arc<Partition>, Option<Reason>)> {
         let (partition, route) = self.shared.routes.find(ticket.partition.as_ref());
         if ticket.exempt {
@@ -189,7 +188,13 @@ impl Admission {
     }
 
     /// Rejects a request that has no ticket.
+    #[inline]
     pub(crate) fn refuse(&self) -> Pending {
+        Pending::unheld(self.refusal())
+    }
+
+    /// `None` in observe mode.
+    fn refusal(&self) -> Option<Box<Rejection>> {
         if !self.shared.has_refused.swap(true, Relaxed) {
             log::first_refusal();
         }
@@ -206,9 +211,9 @@ impl Admission {
         );
         if observe {
             partition.series.exempt.increment(1);
-            return Pending::exempt();
+            return None;
         }
-        Pending::new(partition, Err(Verdict::permanent(Reason::Refused)), Name::new(""))
+        Some(partition.turn_away(Verdict::permanent(Reason::Refused), &Ticket::new("")))
     }
 
     /// Replaces the policy, whole or not at all.

@@ -39,7 +39,7 @@ pub(super) struct State {
     /// The latest, while a controller runs.
     pub(super) decision: Option<Decision>,
     named_series: Option<Arc<NamedSeries>>,
-    drain_is_awaited: bool,
+    pub(super) drain_is_awaited: bool,
 }
 
 /// The waker of each request whose future is pending, by the request's index.
@@ -47,11 +47,13 @@ pub(super) struct State {
 pub(super) struct Wakers(Vec<Option<Waker>>);
 
 impl Wakers {
+    #[inline]
     pub(super) fn is_set(&self, id: RequestId) -> bool {
         self.0.get(id.index()).is_some_and(Option::is_some)
     }
 
     /// Returns any waker that this replaces, to be dropped outside the lock.
+    #[inline]
     pub(super) fn set(&mut self, id: RequestId, waker: &Waker) -> Option<Waker> {
         if self.0.len() <= id.index() {
             self.0.resize(id.index() + 1, None);
@@ -62,6 +64,7 @@ impl Wakers {
         }
     }
 
+    #[inline]
     pub(super) fn take(&mut self, id: RequestId) -> Option<Waker> {
         self.0.get_mut(id.index())?.take()
     }
@@ -115,51 +118,68 @@ impl Partition {
     /// may come back here. So `operation` must return, not drop, any waker that it takes.
     #[inline]
     pub(super) fn locked<R>(&self, operation: impl FnOnce(&mut State, &mut Events) -> R) -> R {
+        self.go_on(self.lock(), operation)
+    }
+
+    /// For a step that may get by without [`Events`]. See `locked` for what it must not do.
+    #[inline]
+    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    /// As `locked`, with the lock already taken.
+    #[inline]
+    pub(super) fn go_on<R>(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        operation: impl FnOnce(&mut State, &mut Events) -> R,
+    ) -> R {
         let mut events = Events::default();
-        let mut state = self.state.lock();
         let result = operation(&mut state, &mut events);
-        state.scheduler.end();
-        if events.any_wake() || state.named_series.is_some() || state.drain_is_awaited {
-            self.unlock_and_wake(state, &events);
-        } else {
-            drop(state);
-            let [first, rest] = events.parts();
-            first.iter().for_each(|event| self.series.record(event, None));
-            if !rest.is_empty() {
-                self.record(rest, None);
-            }
-        }
+        self.unlock(state, &events);
         result
     }
 
-    fn unlock_and_wake(&self, mut state: MutexGuard<'_, State>, events: &Events) {
-        // One is the usual number, and needs no allocation.
-        let (mut first, mut more) = (None, Vec::new());
-        for part in events.parts() {
-            for waker in part.iter().filter_map(|event| state.wakers.take(event.wake?)) {
-                match first {
-                    None => first = Some(waker),
-                    Some(_) => more.push(waker),
+    /// Ends a step that had one event, and wakes nobody. Inlined, it records only that kind of event.
+    #[inline(always)]
+    pub(super) fn unlock_after(&self, state: MutexGuard<'_, State>, event: Event) {
+        if state.named_series.is_some() {
+            return self.go_on(state, |_, events| events.push(event));
+        }
+        drop(state);
+        self.series.record(&event, None);
+    }
+
+    fn unlock(&self, mut state: MutexGuard<'_, State>, events: &Events) {
+        state.scheduler.end();
+        match events.as_few() {
+            Some((few, wake)) if !state.drain_is_awaited => {
+                let waker = wake.and_then(|id| state.wakers.take(id));
+                let named_series = if few.is_empty() { None } else { state.named_series.clone() };
+                drop(state);
+                few.iter().for_each(|event| self.series.record(event, named_series.as_deref()));
+                if let Some(waker) = waker {
+                    waker.wake();
                 }
             }
+            _ => self.unlock_and_wake_all(state, events),
         }
-        let named_series = if events.is_empty() { None } else { state.named_series.clone() };
+    }
+
+    #[cold]
+    fn unlock_and_wake_all(&self, mut state: MutexGuard<'_, State>, events: &Events) {
+        let wakers: Vec<_> =
+            events.iter().filter_map(|event| state.wakers.take(event.wake?)).collect();
+        let named_series = state.named_series.clone();
         let drained = state.drain_is_awaited && state.scheduler.is_drained();
         state.drain_is_awaited &= !drained;
         drop(state);
 
-        for part in events.parts().into_iter().filter(|part| !part.is_empty()) {
-            self.record(part, named_series.as_deref());
-        }
-        first.into_iter().chain(more).for_each(Waker::wake);
+        events.iter().for_each(|event| self.series.record(event, named_series.as_deref()));
+        wakers.into_iter().for_each(Waker::wake);
         if drained {
             self.drained.notify_waiters();
         }
-    }
-
-    #[inline(never)]
-    fn record(&self, events: &[Event], named_series: Option<&NamedSeries>) {
-        events.iter().for_each(|event| self.series.record(event, named_series));
     }
 
     /// As `locked`, for an operation that must first see the time and what has expired.

@@ -1,62 +1,14 @@
 //! What a running request holds: the permit, its meter, and guards on its slot.
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 
+use super::hold::{Hold, Phase};
 use super::partition::Partition;
 use super::stopwatch::Ending;
 use crate::rejection::Rejection;
-use crate::scheduler::{Events, Outcome, RequestId, RequestRef, Scheduler};
-
-/// One holder's claim on a slot.
-struct Hold {
-    partition: Arc<Partition>,
-    request: RequestRef,
-    /// How to conclude the request on letting go, if not by default.
-    outcome: Option<Outcome>,
-    /// Only a permit that can be revoked leaves one.
-    may_have_waker: bool,
-    /// Whether the stopwatch may still be running for it.
-    is_timed: AtomicBool,
-    /// What letting go means to the stopwatch.
-    ending: Ending,
-}
-
-impl Hold {
-    #[inline]
-    fn new(partition: Arc<Partition>, request: RequestRef) -> Self {
-        let (is_timed, ending) = (AtomicBool::new(false), Ending::Responded);
-        Self { partition, request, outcome: None, may_have_waker: false, is_timed, ending }
-    }
-
-    #[inline]
-    fn stop_timing(&self, ending: Ending) {
-        if self.is_timed.load(Relaxed) {
-            self.is_timed.store(false, Relaxed);
-            self.partition.stopwatch.stop(self.request, ending);
-        }
-    }
-}
-
-impl Drop for Hold {
-    #[inline]
-    fn drop(&mut self) {
-        self.stop_timing(if self.outcome == Some(Outcome::Refunded) {
-            Ending::Void
-        } else {
-            self.ending
-        });
-        let _waker = self.partition.operate(|state, events| {
-            if let Some(outcome) = self.outcome {
-                state.scheduler.conclude(self.request.id, outcome, events);
-            }
-            state.scheduler.release(self.request.id, events);
-            if self.may_have_waker { state.wakers.take(self.request.id) } else { None }
-        });
-    }
-}
+use crate::scheduler::{Events, Outcome, RequestId, RequestRef, Scheduler, Started};
 
 /// The right to run one request. Dropping it frees the slot.
 ///
@@ -77,35 +29,40 @@ impl Drop for Hold {
 #[must_use = "dropping a permit frees its slot"]
 pub struct Permit {
     /// `None` for an exempt request.
-    hold: Option<Hold>,
+    pub(super) hold: Option<Hold>,
 }
 
 impl Permit {
     #[inline]
-    pub(super) fn new(partition: Arc<Partition>, request: RequestRef) -> Self {
-        let mut hold = Hold::new(partition, request);
-        hold.may_have_waker = request.revocable;
-        if hold.partition.stopwatch.is_on() {
-            hold.partition.stopwatch.start(request);
-            hold.is_timed = AtomicBool::new(true);
-        }
+    pub(super) fn of(hold: Hold) -> Self {
         Self { hold: Some(hold) }
     }
 
+    /// For a request that is running already.
+    pub(super) fn running(partition: Arc<Partition>, started: Started) -> Self {
+        let mut hold = Hold::new(partition, started.request, Phase::Answered);
+        hold.revocable = started.revocable;
+        hold.start_timing();
+        Self::of(hold)
+    }
+
+    #[inline]
     pub(super) fn exempt() -> Self {
         Self { hold: None }
     }
 
     /// Replaces the provisional charge with `cost` (at most 2^32), and frees the slot.
     /// Under [`Charge::SlotTime`](crate::Charge::SlotTime) the cost only feeds the metrics.
-    pub fn settle(mut self, cost: u64) {
-        self.conclude_on_drop(Some(Outcome::Settled(cost)));
+    pub fn settle(self, cost: u64) {
+        if let Some(hold) = self.hold {
+            hold.settle(cost);
+        }
     }
 
     /// Erases the provisional charge, and frees the slot. For a request that did no work.
     /// Under [`Charge::SlotTime`](crate::Charge::SlotTime), the time already held stays charged.
     pub fn refund(mut self) {
-        self.conclude_on_drop(Some(Outcome::Refunded));
+        self.enter(Phase::Unused);
     }
 
     /// A handle that meters, settles or refunds this request without owning its slot.
@@ -163,34 +120,44 @@ impl Permit {
 
     #[inline]
     fn revocable(&self) -> Option<&Hold> {
-        self.hold.as_ref().filter(|hold| hold.request.revocable)
+        self.hold.as_ref().filter(|hold| hold.revocable)
     }
 
-    /// Until `begin_work`, dropping the permit refunds it.
+    /// Moves it out, to a caller who does the work.
     #[inline]
-    pub(crate) fn await_work(&mut self) {
-        self.conclude_on_drop(Some(Outcome::Refunded));
+    pub(super) fn hand_over(&mut self) -> Self {
+        self.enter(Phase::Answered);
+        self.take()
+    }
+
+    #[inline]
+    pub(crate) fn take(&mut self) -> Self {
+        Self { hold: self.hold.take() }
     }
 
     /// From now on, dropping the permit without `progress` or `finish` means that no answer came.
     #[inline]
     pub(crate) fn begin_work(&mut self) {
-        if let Some(hold) = &mut self.hold {
-            (hold.outcome, hold.ending) = (None, Ending::Unanswered);
-        }
+        self.enter(Phase::Unanswered);
+    }
+
+    /// Frees the slot after an answer.
+    #[inline]
+    pub(crate) fn finish(&mut self) {
+        self.enter(Phase::Answered);
+        self.abandon();
+    }
+
+    /// Frees the slot, as dropping the permit would.
+    #[inline]
+    pub(crate) fn abandon(&mut self) {
+        self.hold = None;
     }
 
     #[inline]
-    pub(crate) fn finish(mut self) {
+    fn enter(&mut self, phase: Phase) {
         if let Some(hold) = &mut self.hold {
-            hold.ending = Ending::Responded;
-        }
-    }
-
-    #[inline]
-    fn conclude_on_drop(&mut self, outcome: Option<Outcome>) {
-        if let Some(hold) = &mut self.hold {
-            hold.outcome = outcome;
+            hold.phase = phase;
         }
     }
 }
@@ -270,7 +237,7 @@ impl Meter {
         let held = partition.locked(|state, _| {
             state.scheduler.resolve(request).is_some_and(|id| state.scheduler.hold(id))
         });
-        held.then(|| SlotGuard { _hold: Hold::new(partition, request) })
+        held.then(|| SlotGuard { _hold: Hold::new(partition, request, Phase::Answered) })
     }
 
     fn report(&self, report: impl FnOnce(&mut Scheduler, RequestId, &mut Events)) {

@@ -59,7 +59,7 @@ impl Routes {
 
     /// A request that races with a change of policy may reach a partition that has just been
     /// removed. It is served there, as if it had come a moment earlier.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, name: Option<&Name>) -> (Arc<Partition>, Route) {
         if name.is_none() && self.home_is_default.load(Ordering::Acquire) {
             return (self.home.clone(), Route::Direct);

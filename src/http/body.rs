@@ -68,7 +68,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
                 let more_to_come =
                     matches!(&frame, Some(Ok(frame)) if frame.is_data()) && !body.is_end_stream();
                 match permit.take_if(|_| !more_to_come) {
-                    Some(ended) if !matches!(frame, Some(Err(_))) => ended.finish(),
+                    Some(mut ended) if !matches!(frame, Some(Err(_))) => ended.finish(),
                     Some(_failed) => {}
                     None => permit.iter().for_each(Permit::progress),
                 }

@@ -66,14 +66,14 @@ where
                 let keep_slot = !*this.release_at_head && !response.body().is_end_stream();
                 let permit = if keep_slot {
                     permit.stay_alive();
-                    Some(permit)
+                    Some(permit.take())
                 } else {
                     permit.finish();
                     None
                 };
                 Ok(response.map(|body| ResponseBody::inner(body, permit)))
             }
-            Err(Failure::Rejected(rejection)) => Ok(reject(rejection, *this.grpc, options)),
+            Err(Failure::Rejected(rejection)) => Ok(reject(*rejection, *this.grpc, options)),
             Err(Failure::Inner(error)) => Err(error),
         })
     }

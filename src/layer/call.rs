@@ -13,10 +13,10 @@ use crate::ticket::Ticket;
 
 pin_project! {
     pub(crate) struct Call<S: Service<Request>, Request, H> {
-        // Declared before `slot`, so that the work is dropped before its slot is freed.
+        // Declared before `pending`, so that the work is dropped before its slot is freed.
         #[pin]
         inner: Inner<S, Request, S::Future>,
-        slot: Slot,
+        pending: Pending,
         hook: H,
     }
 }
@@ -30,22 +30,17 @@ pin_project! {
     }
 }
 
-enum Slot {
-    Pending(Pending),
-    Held(Option<Permit>),
-}
-
-type Finished<Response, E> = Result<Served<Response>, Failure<E>>;
+type Finished<'a, Response, E> = Result<Served<'a, Response>, Failure<E>>;
 
 pub(crate) enum Failure<E> {
-    Rejected(Rejection),
+    Rejected(Box<Rejection>),
     Inner(E),
 }
 
 /// A response, and the permit that it was made under.
-pub(crate) struct Served<Response> {
+pub(crate) struct Served<'a, Response> {
     pub(crate) response: Response,
-    pub(crate) permit: Permit,
+    pub(crate) permit: &'a mut Permit,
 }
 
 impl<S: Service<Request>, Request, H> Call<S, Request, H> {
@@ -66,41 +61,33 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
         };
         Self {
             inner: Inner::Uncalled { service, request: Some(request) },
-            slot: Slot::Pending(pending),
+            pending,
             hook: layer.hook.clone(),
         }
     }
 
     /// `prepare` sees the request just before the inner service does.
     #[inline]
-    pub(crate) fn poll(
-        self: Pin<&mut Self>,
+    pub(crate) fn poll<'a>(
+        self: Pin<&'a mut Self>,
         cx: &mut Context<'_>,
         prepare: impl FnOnce(&mut Request, &Permit),
-    ) -> Poll<Finished<S::Response, S::Error>>
+    ) -> Poll<Finished<'a, S::Response, S::Error>>
     where
         H: OnResult<S::Response, S::Error>,
     {
         const COMPLETED: &str = "future polled after completion";
         let mut this = self.project();
-        if let Slot::Pending(pending) = this.slot {
-            match ready!(pending.poll(cx.waker())) {
-                Ok(mut permit) => {
-                    permit.await_work();
-                    *this.slot = Slot::Held(Some(permit));
-                }
-                Err(rejection) => {
-                    this.inner.set(Inner::Done);
-                    return Poll::Ready(Err(Failure::Rejected(rejection)));
-                }
+        let permit = match ready!(this.pending.poll(cx.waker())) {
+            Ok(permit) => permit,
+            Err(rejection) => {
+                this.inner.set(Inner::Done);
+                return Poll::Ready(Err(Failure::Rejected(rejection)));
             }
-        }
-        let Slot::Held(held) = this.slot else { unreachable!("admitted above") };
-        let permit = held.as_mut().expect(COMPLETED);
-
+        };
         let result = 'result: {
             if let Poll::Ready(rejection) = permit.poll_revoked(cx.waker()) {
-                break 'result Err(Failure::Rejected(rejection));
+                break 'result Err(Failure::Rejected(Box::new(rejection)));
             }
             if let InnerProjection::Uncalled { service, request } = this.inner.as_mut().project() {
                 if let Err(error) = ready!(service.poll_ready(cx)) {
@@ -120,7 +107,9 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
             result.map_err(Failure::Inner)
         };
         this.inner.set(Inner::Done);
-        let permit = held.take().expect(COMPLETED);
+        if result.is_err() {
+            permit.abandon();
+        }
         Poll::Ready(result.map(|response| Served { response, permit }))
     }
 }

@@ -45,7 +45,7 @@ where
                 permit.finish();
                 Ok(response)
             }
-            Err(Failure::Rejected(rejection)) => Err(rejection.into()),
+            Err(Failure::Rejected(rejection)) => Err(rejection),
             Err(Failure::Inner(error)) => Err(error.into()),
         })
     }

@@ -6,6 +6,7 @@ use super::Scheduler;
 use super::dispatch::COLLECTION_GRACE;
 use super::event::{Claim, Event, Events, Kind};
 use super::flows::FlowId;
+use super::outcome::Admitted;
 use super::request::{Request, RequestId, RequestRef};
 use super::tenants::{Standing, TenantId};
 use super::terms::Placement;
@@ -13,37 +14,26 @@ use super::time::Time;
 use crate::rejection::{Reason, Verdict};
 use crate::ticket::{Class, Ticket};
 
+/// A request that runs from the moment that it arrives.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Started {
+    pub(crate) request: RequestRef,
+    pub(crate) revocable: bool,
+}
+
 impl Scheduler {
-    /// A whole operation, begun here, that takes a request in. Its owner must then `poll` it to an
-    /// outcome, or `cancel` it.
-    #[inline]
+    /// Takes a request in, in an operation begun at a known time. Its owner must then `collect` it,
+    /// `take_rejection` or `cancel` it.
     pub(crate) fn arrive(
         &mut self,
         ticket: &Ticket,
-        mut now: impl FnMut() -> Time,
         out: &mut Events,
-    ) -> Result<RequestId, Verdict> {
-        self.begin(&mut now, out);
-        if self.may_defer_booking(ticket) {
-            return Ok(self.start_unbooked(ticket, out));
-        }
-        if !self.clock.fresh {
-            self.begin_at(now(), out);
-        }
-        self.arrive_booked(ticket, out)
-    }
-
-    #[inline(never)]
-    pub(super) fn arrive_booked(
-        &mut self,
-        ticket: &Ticket,
-        out: &mut Events,
-    ) -> Result<RequestId, Verdict> {
+    ) -> Result<RequestRef, Verdict> {
         let (placement, can_run) = self.screen(ticket, out)?;
         if can_run {
             let id = self.start(ticket, &placement, out);
             self.await_collection(id, ticket, self.clock.now);
-            return Ok(id);
+            return Ok(self.reference(id));
         }
         self.make_room(ticket, &placement, out)
             .map_err(|reason| self.turn_away(ticket, &placement, reason, out))?;
@@ -58,7 +48,7 @@ impl Scheduler {
         if timeout.is_zero() {
             self.expire(out);
         }
-        Ok(id)
+        Ok(self.reference(id))
     }
 
     fn timeout(&self, ticket: &Ticket, class: Class) -> Duration {
@@ -76,7 +66,7 @@ impl Scheduler {
         &mut self,
         ticket: &Ticket,
         out: &mut Events,
-    ) -> Result<RequestRef, Verdict> {
+    ) -> Result<Started, Verdict> {
         match self.screen(ticket, out)? {
             (placement, true) => Ok(self.run(ticket, &placement, out)),
             (placement, false) => Err(self.turn_away(ticket, &placement, Reason::QueueFull, out)),
@@ -84,13 +74,26 @@ impl Scheduler {
     }
 
     /// Gives a request a slot whatever the ceiling. Its owner must `release` it.
-    pub(crate) fn adopt(&mut self, ticket: &Ticket, out: &mut Events) -> RequestRef {
+    pub(crate) fn adopt(&mut self, ticket: &Ticket, out: &mut Events) -> Started {
         let placement = self.place(ticket);
-        let request = self.run(ticket, &placement, out);
-        self.shield_from_preemption(request.id);
+        let started = self.run(ticket, &placement, out);
+        self.shield_from_preemption(started.request.id);
         // Its tier may have raised the tenant's cap.
         self.dispatch(out);
-        request
+        started
+    }
+
+    fn run(&mut self, ticket: &Ticket, placement: &Placement, out: &mut Events) -> Started {
+        let id = self.start(ticket, placement, out);
+        self.note_admission(id, 0.0);
+        let Admitted { revocable, event } = self.admit(id, 0.0);
+        out.push(event);
+        Started { request: self.reference(id), revocable }
+    }
+
+    #[inline]
+    fn reference(&self, id: RequestId) -> RequestRef {
+        RequestRef { id, arrival: self.requests[id].arrival }
     }
 
     /// The ticket's place and whether it can run now, unless it may not even wait.
@@ -139,11 +142,6 @@ impl Scheduler {
             });
         }
         Ok(can_run || self.limits.observe)
-    }
-
-    fn run(&mut self, ticket: &Ticket, placement: &Placement, out: &mut Events) -> RequestRef {
-        let id = self.start(ticket, placement, out);
-        self.collect(id, 0.0, out)
     }
 
     #[inline]

@@ -1,16 +1,29 @@
 //! Who has the most waiting per weight, which decides who loses a place in a full queue.
 
-use std::cmp::Reverse;
-
-use super::store::{Arena, Heap, Id, Positions};
+use super::store::{Arena, Id, Key, Seat, Tournament};
 use super::tenants::TenantId;
 use crate::ticket::{Class, PerClass};
 use crate::weight::Weight;
 
 pub(super) type PileId = Id<Pile>;
 
-/// Requests per weight, greatest first. The bits of a positive float order as its value does.
-type Height = Reverse<u32>;
+/// Requests per weight. The greatest comes first.
+#[derive(Clone, Copy)]
+struct Height(f32);
+
+impl Height {
+    fn of(queued: u32, weight: Weight) -> Self {
+        Self((f64::from(queued) / weight.get()) as f32)
+    }
+}
+
+impl Key for Height {
+    const LAST: Self = Self(0.0);
+
+    fn precedes(&self, other: &Self) -> bool {
+        self.0 > other.0
+    }
+}
 
 /// The waiting requests of one class, over all profiles: a group's, or one tenant's within or
 /// outside a group.
@@ -19,12 +32,14 @@ pub(super) struct Pile {
     weight: Weight,
     class: Class,
     group: Option<PileId>,
+    /// Among its rivals, while it has requests.
+    seat: Option<Seat>,
     owner: Owner,
 }
 
 enum Owner {
     Tenant(TenantId),
-    Group(Box<Heap<Height, Pile>>),
+    Group(Box<Tournament<Height, Pile>>),
 }
 
 /// Where a request would be counted, were it to wait.
@@ -34,17 +49,10 @@ pub(super) struct Claimant {
     pub(super) weight: Weight,
 }
 
-/// A pile is in a heap while it has requests. Its key there is an upper bound, lowered only when
-/// a victim is needed, so that dispatch does no work here.
 #[derive(Default)]
 pub(super) struct Backlog {
     piles: Arena<Pile>,
-    classes: PerClass<Heap<Height, Pile>>,
-    positions: Positions,
-}
-
-fn height(queued: u32, weight: Weight) -> Height {
-    Reverse(((f64::from(queued) / weight.get()) as f32).to_bits())
+    classes: PerClass<Tournament<Height, Pile>>,
 }
 
 impl Backlog {
@@ -59,6 +67,7 @@ impl Backlog {
             weight,
             class,
             group: None,
+            seat: None,
             owner: Owner::Group(Box::default()),
         })
     }
@@ -70,7 +79,14 @@ impl Backlog {
         group: Option<PileId>,
         weight: Weight,
     ) -> PileId {
-        self.piles.insert(Pile { queued: 0, weight, class, group, owner: Owner::Tenant(tenant) })
+        self.piles.insert(Pile {
+            queued: 0,
+            weight,
+            class,
+            group,
+            seat: None,
+            owner: Owner::Tenant(tenant),
+        })
     }
 
     pub(super) fn close_if_empty(&mut self, id: PileId) {
@@ -79,71 +95,39 @@ impl Backlog {
         }
     }
 
-    /// The heap of a group's tenants, or else of the class's groups and ungrouped tenants.
-    fn heap(
-        &mut self,
-        class: Class,
-        group: Option<PileId>,
-    ) -> (&mut Heap<Height, Pile>, &mut Positions) {
-        let heap = match group.map(|group| &mut self.piles[group].owner) {
+    /// A group's tenants, or else the class's groups and ungrouped tenants.
+    fn rivals(&mut self, class: Class, group: Option<PileId>) -> &mut Tournament<Height, Pile> {
+        match group.map(|group| &mut self.piles[group].owner) {
             Some(Owner::Group(members)) => members,
             _ => &mut self.classes[class],
-        };
-        (heap, &mut self.positions)
-    }
-
-    pub(super) fn add(&mut self, id: PileId) {
-        let pile = &mut self.piles[id];
-        pile.queued += 1;
-        let Pile { queued, weight, class, group, .. } = *pile;
-        if queued == 1 {
-            let (heap, positions) = self.heap(class, group);
-            heap.push(positions, id, height(queued, weight));
-        } else {
-            self.raise(id);
-        }
-        if let Some(group) = group {
-            self.add(group);
         }
     }
 
-    pub(super) fn subtract(&mut self, id: PileId) {
-        let pile = &mut self.piles[id];
-        pile.queued -= 1;
-        let Pile { queued, class, group, .. } = *pile;
-        if queued == 0 {
-            let (heap, positions) = self.heap(class, group);
-            heap.remove(positions, id);
-        }
-        if let Some(group) = group {
-            self.subtract(group);
+    /// One of the pile's flows has `now` requests, where it had `before`.
+    pub(super) fn recount(&mut self, id: PileId, before: u32, now: u32) {
+        self.piles[id].queued = self.piles[id].queued - before + now;
+        self.rank(id);
+        if let Some(group) = self.piles[id].group {
+            self.recount(group, before, now);
         }
     }
 
     pub(super) fn set_weight(&mut self, id: PileId, weight: Weight) {
         self.piles[id].weight = weight;
-        if self.piles[id].queued > 0 {
-            self.raise(id);
-        }
+        self.rank(id);
     }
 
-    fn raise(&mut self, id: PileId) {
-        let Pile { queued, weight, class, group, .. } = self.piles[id];
-        let (heap, positions) = self.heap(class, group);
-        if height(queued, weight) < heap.key(positions, id) {
-            heap.update(positions, id, height(queued, weight));
-        }
-    }
-
-    fn tallest(&mut self, class: Class, group: Option<PileId>) -> Option<(Height, PileId)> {
-        loop {
-            let (bound, id) = self.heap(class, group).0.peek()?;
-            let actual = height(self.piles[id].queued, self.piles[id].weight);
-            if actual == bound {
-                return Some((actual, id));
+    fn rank(&mut self, id: PileId) {
+        let Pile { queued, weight, class, group, seat, .. } = self.piles[id];
+        let rivals = self.rivals(class, group);
+        match (seat, queued) {
+            (None, 0) => {}
+            (None, 1..) => self.piles[id].seat = Some(rivals.push(id, Height::of(queued, weight))),
+            (Some(seat), 1..) => rivals.update(seat, Height::of(queued, weight)),
+            (Some(seat), 0) => {
+                rivals.remove(seat);
+                self.piles[id].seat = None;
             }
-            let (heap, positions) = self.heap(class, group);
-            heap.update(positions, id, actual);
         }
     }
 
@@ -152,7 +136,7 @@ impl Backlog {
         match self.piles[id].owner {
             Owner::Tenant(tenant) => Some((tenant, id)),
             Owner::Group(_) => {
-                let (_, member) = self.tallest(self.piles[id].class, Some(id))?;
+                let (_, member) = self.rivals(self.piles[id].class, Some(id)).first()?;
                 self.descend(member)
             }
         }
@@ -160,7 +144,7 @@ impl Backlog {
 
     /// The group, then tenant, with the most waiting per weight in a class.
     pub(super) fn victim(&mut self, class: Class) -> Option<(TenantId, PileId)> {
-        let (_, id) = self.tallest(class, None)?;
+        let (_, id) = self.rivals(class, None).first()?;
         self.descend(id)
     }
 
@@ -188,7 +172,7 @@ impl Backlog {
         claimant: Claimant,
     ) -> Option<PileId> {
         let queued = claimant.pile.map_or(0, |pile| self.piles[pile].queued);
-        let (tallest, id) = self.tallest(class, within)?;
-        (tallest < height(queued + 1, claimant.weight)).then_some(id)
+        let (tallest, id) = self.rivals(class, within).first()?;
+        tallest.precedes(&Height::of(queued + 1, claimant.weight)).then_some(id)
     }
 }

@@ -1,7 +1,7 @@
 //! The deadlines of requests that wait, have not collected their slot, or may go idle.
 
 use super::request::{Request, RequestId};
-use super::store::{Arena, Heap, Links, List, Positions};
+use super::store::{Arena, Key, Links, List, Seat, Tournament};
 use super::time::Time;
 use crate::ticket::PerClass;
 
@@ -10,14 +10,21 @@ use crate::ticket::PerClass;
 pub(super) enum Filed {
     Nowhere,
     InOrder,
-    OutOfOrder,
+    OutOfOrder(Seat),
+}
+
+impl Key for Time {
+    const LAST: Self = Self::NEVER;
+
+    fn precedes(&self, other: &Self) -> bool {
+        self < other
+    }
 }
 
 pub(super) struct Deadlines {
     /// A class's timeout gives deadlines in the order of arrival, which need only a list.
     in_order: PerClass<List<Request>>,
-    out_of_order: Heap<Time, Request>,
-    positions: Positions,
+    out_of_order: Tournament<Time, Request>,
     /// No deadline is earlier than this.
     soonest: Time,
 }
@@ -30,9 +37,7 @@ impl Deadlines {
     pub(super) fn new() -> Self {
         Self {
             in_order: PerClass::default(),
-            out_of_order: Heap::default(),
-            positions: Positions::default(),
-
+            out_of_order: Tournament::default(),
             soonest: Time::NEVER,
         }
     }
@@ -51,8 +56,7 @@ impl Deadlines {
             list.push(requests, links, id);
             Filed::InOrder
         } else {
-            self.out_of_order.push(&mut self.positions, id, deadline);
-            Filed::OutOfOrder
+            Filed::OutOfOrder(self.out_of_order.push(id, deadline))
         };
         self.soonest = self.soonest.min(deadline);
     }
@@ -61,9 +65,8 @@ impl Deadlines {
     pub(super) fn remove(&mut self, requests: &mut Arena<Request>, id: RequestId) {
         match std::mem::replace(&mut requests[id].filed, Filed::Nowhere) {
             Filed::Nowhere => {}
-
             Filed::InOrder => self.in_order[requests[id].lane.class()].remove(requests, links, id),
-            Filed::OutOfOrder => self.out_of_order.remove(&mut self.positions, id),
+            Filed::OutOfOrder(seat) => self.out_of_order.remove(seat),
         }
     }
 
@@ -73,7 +76,7 @@ impl Deadlines {
             return None;
         }
         let heads = self.in_order.0.iter().filter_map(|list| list.first);
-        let heads = heads.chain(self.out_of_order.peek().map(|(_, id)| id));
+        let heads = heads.chain(self.out_of_order.first().map(|(_, id)| id));
         let earliest = heads.min_by_key(|&id| requests[id].deadline);
         self.soonest = earliest.map_or(Time::NEVER, |id| requests[id].deadline);
         earliest.filter(|_| self.soonest <= now)

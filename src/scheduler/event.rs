@@ -11,31 +11,37 @@ use crate::ticket::Class;
 pub(crate) struct Events {
     first: ArrayVec<Event, 4>,
     rest: Vec<Event>,
-    any_wake: bool,
+    first_wake: Option<RequestId>,
+    /// Whether there is a `rest`, or a second request to wake.
+    is_bulky: bool,
 }
 
 impl Events {
     #[inline(always)]
-    pub(super) fn push(&mut self, event: Event) {
-        self.any_wake |= event.wake.is_some();
-        if self.first.is_full() {
-            self.rest.push(event);
-        } else {
-            self.first.push(event);
+    pub(crate) fn push(&mut self, event: Event) {
+        if event.wake.is_some() {
+            self.is_bulky |= self.first_wake.is_some();
+            self.first_wake = self.first_wake.or(event.wake);
+        }
+        if self.first.try_push(event).is_err() {
+            self.spill(event);
         }
     }
 
+    #[cold]
+    fn spill(&mut self, event: Event) {
+        self.is_bulky = true;
+        self.rest.push(event);
+    }
+
+    /// The events and the request to wake, if there are few of the one and at most one of the other.
     #[inline]
-    pub(crate) fn parts(&self) -> [&[Event]; 2] {
-        [&self.first, &self.rest]
+    pub(crate) fn as_few(&self) -> Option<(&[Event], Option<RequestId>)> {
+        (!self.is_bulky).then_some((&self.first, self.first_wake))
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.first.is_empty()
-    }
-
-    pub(crate) fn any_wake(&self) -> bool {
-        self.any_wake
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Event> {
+        self.first.iter().chain(&self.rest)
     }
 }
 
@@ -104,7 +110,10 @@ pub(crate) enum Kind {
         cost: u64,
     },
     Refunded,
-    Released,
+    /// `settled` is its final cost, unless it had one before.
+    Released {
+        settled: Option<u64>,
+    },
     /// It was running, and its slot was taken back.
     Revoked {
         reason: Reason,

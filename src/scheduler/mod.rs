@@ -2,7 +2,8 @@
 //!
 //! The scheduler reads no clock, takes no lock and wakes nobody: time comes in as an argument and
 //! decisions go out as [`Events`]. Each operation is bracketed by [`begin`](Scheduler::begin) and
-//! [`end`](Scheduler::end), and between operations no request waits that could run.
+//! [`end`](Scheduler::end), and between operations no request waits that could run. The few steps
+//! that decide nothing for any other request need no brackets, and return their one [`Event`].
 //!
 //! A request goes `arrive` → (`displace`, `queue`) → `dispatch` → `outcome` → `slots`; the other
 //! files hold the structures that those use.
@@ -21,6 +22,7 @@ mod lanes;
 mod model;
 mod outcome;
 mod overrides;
+mod piles;
 mod portions;
 mod queue;
 mod recent;
@@ -35,10 +37,11 @@ mod time;
 mod turned_away;
 mod unbooked;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub(crate) use arrive::Started;
 pub(crate) use event::{Claim, Event, Events, Kind, Tags};
+pub(crate) use outcome::Admitted;
 pub(crate) use overrides::Throttle;
 pub(crate) use portions::Portions;
 pub(crate) use request::{RequestId, RequestRef};
@@ -49,13 +52,13 @@ pub(crate) use time::Time;
 use self::backlog::Backlog;
 use self::deadlines::Deadlines;
 use self::dispatch::Promotions;
-use self::fair::{Tariff, Tree};
+use self::fair::{Node, Tariff, Tree};
 use self::flows::{Flow, Group};
 use self::lanes::{LaneKey, Lanes};
 use self::overrides::Overrides;
 use self::recent::Rejections;
 use self::request::Request;
-use self::store::{Arena, List, Table};
+use self::store::{Arena, List, Marks, Table};
 use self::tenants::Tenant;
 use self::time::Clock;
 use self::unbooked::Unbooked;
@@ -96,12 +99,12 @@ pub(crate) struct Scheduler {
     promotions: Promotions,
 
     requests: Arena<Request>,
-    unbooked: Vec<Unbooked>,
+    unbooked: Unbooked,
     deadlines: Deadlines,
     /// In the order of dispatch.
     preemptible: PerClass<List<Request>>,
-    /// By the index of each revoked request, whose tenant may be forgotten before it finds out.
-    revoked_tenants: BTreeMap<usize, Name>,
+    /// The tenants of rejected and revoked requests, which may be forgotten before those find out.
+    dismissed: Arena<Name>,
     tenants: Table<Tenant>,
     /// Tenants with nothing queued or in flight, the longest idle first.
     idle: List<Tenant>,
@@ -111,6 +114,8 @@ pub(crate) struct Scheduler {
     lanes: Lanes,
     tree: Tree<Flow>,
     backlog: Backlog,
+    /// The flows whose piles in the backlog may be out of date.
+    uncounted: Marks<Node<Flow>>,
     rejections: Rejections,
     turned_away: Option<NameMap<TenantReport>>,
     jitter: fastrand::Rng,
@@ -130,7 +135,7 @@ impl Scheduler {
             reserved: PerClass::default(),
             ready_flows: 0,
             preemptible: PerClass::default(),
-            revoked_tenants: BTreeMap::new(),
+            dismissed: Arena::default(),
             ceiling: limits.capacity,
             closed: false,
             clock: Clock::default(),
@@ -140,7 +145,7 @@ impl Scheduler {
             classes: PerClass::default(),
             promotions: Promotions::new(),
             requests: Arena::default(),
-            unbooked: Vec::new(),
+            unbooked: Unbooked::default(),
             deadlines: Deadlines::new(),
             tenants: Table::new(seed),
             idle: List::default(),
@@ -149,6 +154,7 @@ impl Scheduler {
             lanes: Lanes::new(&rules, &mut tree),
             tree,
             backlog: Backlog::default(),
+            uncounted: Marks::default(),
             rejections: Rejections::default(),
             turned_away: None,
             // Clients see the jitter, so it gets only a part of the secret.
@@ -171,13 +177,19 @@ impl Scheduler {
     /// Starts an operation, asking for the time only if it could matter.
     #[inline]
     pub(crate) fn begin(&mut self, now: impl FnOnce() -> Time, out: &mut Events) {
-        if self.clock.is_due()
+        if self.needs_time() {
+            self.begin_at(now(), out);
+        } else {
+            self.clock.skip_reading();
+        }
+    }
+
+    #[inline]
+    fn needs_time(&self) -> bool {
+        self.clock.is_due()
             || self.queued > 0
             || self.in_flight + 1 >= self.ceiling
             || self.has_options
-        {
-            self.begin_at(now(), out);
-        }
     }
 
     /// Starts an operation at a known time.

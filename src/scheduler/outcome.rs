@@ -4,65 +4,63 @@ use super::Scheduler;
 use super::event::{Claim, Event, Events, Kind};
 use super::lanes::LaneKey;
 use super::queue::Exit;
-use super::request::{Request, RequestId, RequestRef, Running, Stage};
+use super::request::{Request, RequestId, Running, Stage};
 use super::slots::Outcome;
 use super::tenants::TenantId;
+use crate::name::Name;
 use crate::rejection::{Reason, Verdict};
 
 /// With jitter of up to half as much again, advice stays within 1 to 60 seconds.
 const RETRY_SECONDS: (f32, f32) = (1.0, 40.0);
 
+/// A request that has begun to run.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Admitted {
+    /// Whether its holder need ever look for a revocation.
+    pub(crate) revocable: bool,
+    pub(crate) event: Event,
+}
+
 impl Scheduler {
-    /// The request's outcome, if it has one. After `Ok` the owner must `release` the request;
-    /// after `Err` it is gone.
+    /// Hands over the request's slot, if it has been granted one. The owner must then `release` it.
     #[inline(always)]
-    pub(crate) fn poll(
-        &mut self,
-        id: RequestId,
-        out: &mut Events,
-    ) -> Option<Result<RequestRef, Verdict>> {
-        let request = &mut self.requests[id];
-        match request.stage {
-            Stage::Waiting { .. } | Stage::Running(_) | Stage::Revoked { .. } => None,
-            Stage::Rejected(verdict) => {
-                self.requests.remove(id);
-                Some(Err(verdict))
-            }
-            Stage::Granted { at } => {
-                let waited = at.seconds_since(request.arrival);
-                if request.unbooked.is_none() {
-                    self.deadlines.remove(&mut self.requests, id);
-                }
-                Some(Ok(self.collect(id, waited, out)))
-            }
+    pub(crate) fn collect(&mut self, id: RequestId) -> Option<Admitted> {
+        let Request { stage: Stage::Granted { at }, arrival, unbooked, .. } = self.requests[id]
+        else {
+            return None;
+        };
+        let waited_seconds = at.seconds_since(arrival);
+        if unbooked.is_none() {
+            self.note_admission(id, waited_seconds);
         }
+        Some(self.admit(id, waited_seconds))
     }
 
     #[inline(always)]
-    pub(super) fn collect(
-        &mut self,
-        id: RequestId,
-        waited_seconds: f32,
-        out: &mut Events,
-    ) -> RequestRef {
+    pub(super) fn admit(&mut self, id: RequestId, waited_seconds: f32) -> Admitted {
         let request = &mut self.requests[id];
         request.stage = Stage::Running(Running { metered: 0, concluded: false, holders: 1 });
-        let Request { tenant, lane, cost, arrival, preemptible, unbooked, .. } = *request;
-        if unbooked.is_none() {
-            let recent = &mut self.tenants.items[tenant].recent;
-            recent.admitted += 1.0;
-            recent.waited_seconds += waited_seconds;
-        }
-        out.push(Event {
-            kind: Kind::Admitted { waited_seconds, cost },
-            tags: self.tags(tenant, lane),
-            wake: None,
-        });
-        RequestRef {
-            id,
-            arrival,
-            revocable: preemptible || (self.has_options && self.limits.revokes()),
-        }
+        let Request { tenant, lane, cost, preemptible, .. } = *request;
+        let revocable = preemptible || (self.has_options && self.limits.revokes());
+        let kind = Kind::Admitted { waited_seconds, cost };
+        Admitted { revocable, event: Event { kind, tags: self.tags(tenant, lane), wake: None } }
+    }
+
+    pub(super) fn note_admission(&mut self, id: RequestId, waited_seconds: f32) {
+        let recent = &mut self.tenants.items[self.requests[id].tenant].recent;
+        recent.admitted += 1.0;
+        recent.waited_seconds += waited_seconds;
+        self.deadlines.remove(&mut self.requests, id);
+    }
+
+    /// Why the request was rejected, and whose it was, if it has been. It is then gone.
+    #[inline]
+    pub(crate) fn take_rejection(&mut self, id: RequestId) -> Option<(Verdict, Name)> {
+        let Stage::Rejected { verdict, tenant } = self.requests[id].stage else { return None };
+        let name = std::mem::replace(&mut self.dismissed[tenant], Name::OTHER);
+        self.dismissed.remove(tenant);
+        self.requests.remove(id);
+        Some((verdict, name))
     }
 
     /// The owner gives up a request that it has not polled to an outcome.
@@ -75,7 +73,9 @@ impl Scheduler {
                 wake: None,
             });
         }
-        self.requests.remove(id);
+        if self.take_rejection(id).is_none() {
+            self.requests.remove(id);
+        }
         self.dispatch(out);
     }
 
@@ -91,15 +91,17 @@ impl Scheduler {
                 self.vacate_slot(id);
                 Some(Claim::Slot)
             }
-            Stage::Running(_) | Stage::Rejected(_) | Stage::Revoked { .. } => None,
+            Stage::Running(_) | Stage::Rejected { .. } | Stage::Revoked { .. } => None,
         }
     }
 
     pub(super) fn reject(&mut self, id: RequestId, reason: Reason, out: &mut Events) {
         let Some(from) = self.withdraw(id) else { return };
         let Request { tenant, flow, lane, .. } = self.requests[id];
-        self.requests[id].stage = Stage::Rejected(self.verdict(reason, Some(tenant), lane));
+        let verdict = self.verdict(reason, Some(tenant), lane);
         let name = &self.tenants.items[tenant].name;
+        self.requests[id].stage =
+            Stage::Rejected { verdict, tenant: self.dismissed.insert(name.clone()) };
         self.rejections.count(self.tenants.hash(name), name, self.clock.period);
         if reason == Reason::TimedOut && self.turned_away.is_some() {
             let group = self.tree[flow].group.map(|group| self.groups.items[group].name.clone());

@@ -7,6 +7,7 @@ use super::lanes::LaneKey;
 use super::store::{Id, Links};
 use super::tenants::TenantId;
 use super::time::Time;
+use crate::name::Name;
 use crate::rejection::Verdict;
 
 /// Valid for as long as its owner, a future or a permit, has not given it up.
@@ -17,13 +18,11 @@ pub(crate) type RequestId = Id<Request>;
 pub(crate) struct RequestRef {
     pub(crate) id: RequestId,
     pub(super) arrival: Time,
-    /// Whether its holder need ever look for a revocation.
-    pub(crate) revocable: bool,
 }
 
 pub(crate) struct Request {
     pub(super) stage: Stage,
-    /// Its position among the unbooked requests, while it is one.
+    /// Its cell among the unbooked requests, while it is one.
     pub(super) unbooked: Option<u8>,
     /// These two are unset while it is unbooked, and may be forgotten once it is rejected or revoked.
     pub(super) flow: FlowId,
@@ -54,10 +53,14 @@ pub(super) enum Stage {
     },
     Running(Running),
     /// It holds nothing, and its future has yet to learn why.
-    Rejected(Verdict),
+    Rejected {
+        verdict: Verdict,
+        tenant: Id<Name>,
+    },
     /// It holds nothing, but its permit and guards still exist.
     Revoked {
         verdict: Verdict,
+        tenant: Id<Name>,
         holders: u32,
     },
 }

@@ -62,8 +62,9 @@ impl Scheduler {
         self.conclude(id, outcome, out);
         self.vacate_slot(id);
         let verdict = self.verdict(reason, Some(tenant), lane);
-        self.requests[id].stage = Stage::Revoked { verdict, holders: running.holders };
-        self.revoked_tenants.insert(id.index(), self.tenants.items[tenant].name.clone());
+        let name = self.dismissed.insert(self.tenants.items[tenant].name.clone());
+        self.requests[id].stage =
+            Stage::Revoked { verdict, tenant: name, holders: running.holders };
         out.push(Event {
             kind: Kind::Revoked { reason },
             tags: self.tags(tenant, lane),
@@ -73,10 +74,10 @@ impl Scheduler {
 
     /// One holder of a revoked request lets go.
     pub(super) fn release_revoked(&mut self, id: RequestId) {
-        if let Stage::Revoked { holders, .. } = &mut self.requests[id].stage {
+        if let Stage::Revoked { holders, tenant, .. } = &mut self.requests[id].stage {
             *holders -= 1;
             if *holders == 0 {
-                self.revoked_tenants.remove(&id.index());
+                self.dismissed.remove(*tenant);
                 self.requests.remove(id);
             }
         }
@@ -84,8 +85,8 @@ impl Scheduler {
 
     /// Why the request lost its slot, and whose it was, if it has.
     pub(crate) fn revocation(&self, id: RequestId) -> Option<(Verdict, Name)> {
-        let Stage::Revoked { verdict, .. } = self.requests[id].stage else { return None };
-        Some((verdict, self.revoked_tenants.get(&id.index())?.clone()))
+        let Stage::Revoked { verdict, tenant, .. } = self.requests[id].stage else { return None };
+        Some((verdict, self.dismissed[tenant].clone()))
     }
 
     /// The response has begun, or gone on: the request is safe from preemption, and its idle time

@@ -31,6 +31,12 @@ impl Scheduler {
         self.classes[class].in_flight += 1;
     }
 
+    #[inline]
+    pub(super) fn uncount_slot(&mut self, class: Class) {
+        self.in_flight -= 1;
+        self.classes[class].in_flight -= 1;
+    }
+
     /// Starts to charge a request's slot to its tenant.
     #[inline]
     pub(super) fn open_account(&mut self, id: RequestId) {
@@ -52,10 +58,9 @@ impl Scheduler {
     #[inline]
     pub(super) fn vacate_slot(&mut self, id: RequestId) {
         let Request { lane, unbooked, .. } = self.requests[id];
-        self.in_flight -= 1;
-        self.classes[lane.class()].in_flight -= 1;
+        self.uncount_slot(lane.class());
         match unbooked {
-            Some(position) => self.drop_unbooked(position),
+            Some(cell) => self.unbooked.remove(cell),
             None => self.close_account(id),
         }
     }
@@ -136,23 +141,28 @@ impl Scheduler {
     }
 
     /// Makes the cost final, unless it is already. The slot stays held.
-    #[inline(always)]
     pub(crate) fn conclude(&mut self, id: RequestId, outcome: Outcome, out: &mut Events) {
-        let Request { tenant, lane, cost: estimate, .. } = self.requests[id];
-        let Some(running) = self.running(id).filter(|running| !running.concluded) else { return };
-        let before = running.metered;
-        running.concluded = true;
-        running.metered = match outcome {
+        let Some(cost) = self.finalize(id, outcome) else { return };
+        let Request { tenant, lane, .. } = self.requests[id];
+        let kind =
+            if outcome == Outcome::Refunded { Kind::Refunded } else { Kind::Settled { cost } };
+        out.push(Event { kind, tags: self.tags(tenant, lane), wake: None });
+    }
+
+    /// The final cost, unless there was one already.
+    #[inline(always)]
+    fn finalize(&mut self, id: RequestId, outcome: Outcome) -> Option<u64> {
+        let estimate = self.requests[id].cost;
+        let running = self.running(id).filter(|running| !running.concluded)?;
+        let cost = match outcome {
             Outcome::Settled(cost) => cost.min(MAX_COST),
             Outcome::Refunded => 0,
-            Outcome::Unsettled => estimate.max(before),
+            Outcome::Unsettled => estimate.max(running.metered),
         };
-        let kind = match outcome {
-            Outcome::Refunded => Kind::Refunded,
-            _ => Kind::Settled { cost: running.metered },
-        };
+        running.concluded = true;
+        let before = std::mem::replace(&mut running.metered, cost);
         self.recharge(id, before);
-        out.push(Event { kind, tags: self.tags(tenant, lane), wake: None });
+        Some(cost)
     }
 
     /// Under `Charge::Cost`, follows a change in the known cost from `before`. What is known counts
@@ -195,8 +205,8 @@ impl Scheduler {
             return;
         }
         let Request { tenant, lane, .. } = self.requests[id];
-        self.conclude(id, Outcome::Unsettled, out);
-        out.push(Event { kind: Kind::Released, tags: self.tags(tenant, lane), wake: None });
+        let kind = Kind::Released { settled: self.finalize(id, Outcome::Unsettled) };
+        out.push(Event { kind, tags: self.tags(tenant, lane), wake: None });
         self.vacate_slot(id);
         self.requests.remove(id);
         self.dispatch(out);

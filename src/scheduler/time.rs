@@ -29,7 +29,7 @@ impl Time {
 
     #[inline]
     pub(super) fn seconds_since(self, earlier: Self) -> f32 {
-        self.0.saturating_sub(earlier.0) as i64 as f32 / 1e9
+        self.0.saturating_sub(earlier.0) as i64 as f32 * 1e-9
     }
 
     /// How many whole periods of `seconds` have passed.
@@ -41,9 +41,8 @@ impl Time {
 
 #[derive(Default)]
 pub(super) struct Clock {
-    /// The last reading. It is current if `fresh`, which it always is while a request waits.
+    /// The last reading. It is always current while a request waits.
     pub(super) now: Time,
-    pub(super) fresh: bool,
     readings_to_skip: u8,
     last_arrival: Time,
     /// Time passes for slot-time charges only while a request waits. So a request that starts and
@@ -58,11 +57,14 @@ pub(super) struct Clock {
 impl Clock {
     /// Whether to take a reading that only the statistics need.
     #[inline]
-    pub(super) fn is_due(&mut self) -> bool {
-        self.fresh = false;
-        let due = self.readings_to_skip == 0;
-        self.readings_to_skip = self.readings_to_skip.saturating_sub(1);
-        due
+    pub(super) fn is_due(&self) -> bool {
+        self.readings_to_skip == 0
+    }
+
+    /// Only while no reading is due.
+    #[inline]
+    pub(super) fn skip_reading(&mut self) {
+        self.readings_to_skip -= 1;
     }
 
     /// `contended` says whether a request has waited since the last reading.
@@ -77,7 +79,6 @@ impl Clock {
         self.readings_to_skip = if busy { SKIPPED_READINGS } else { 0 };
         self.now = self.now.max(now);
         self.period = Period::of(self.now);
-        self.fresh = true;
     }
 
     /// The time of an arrival, nudged to be later than any other's, so that it also gives the

@@ -7,9 +7,11 @@
 
 use std::time::Duration;
 
+use arrayvec::ArrayVec;
+
 use super::Scheduler;
-use super::event::{Claim, Event, Events, Kind};
-use super::request::{Request, RequestId, Stage};
+use super::event::{Claim, Event, Kind};
+use super::request::{Request, RequestId, RequestRef, Running, Stage};
 use super::store::Id;
 use super::time::Time;
 use crate::name::Name;
@@ -17,63 +19,125 @@ use crate::policy::Charge;
 use crate::ticket::Ticket;
 use crate::weight::Weight;
 
-/// What is left to do for one request. There are at most as many as readings are skipped.
-pub(super) struct Unbooked {
+/// What is left to do for one request.
+struct Booking {
     id: RequestId,
     tenant: Name,
     weight: Option<Weight>,
     timeout: Option<Duration>,
 }
 
-impl Scheduler {
-    /// Cost is left out, because a sample could miss the one request that matters.
+/// There are at most as many as readings are skipped, so one word says which cells are in use.
+#[derive(Default)]
+pub(super) struct Unbooked {
+    cells: Vec<Booking>,
+    in_use: u64,
+}
+
+impl Unbooked {
     #[inline]
-    pub(super) fn may_defer_booking(&self, ticket: &Ticket) -> bool {
-        !self.clock.fresh
-            && !self.has_terms
-            && !self.closed
-            && ticket.group.is_none()
-            && self.rules.charge == Charge::SlotTime
+    pub(super) fn is_empty(&self) -> bool {
+        self.in_use == 0
+    }
+
+    #[cfg(test)]
+    pub(super) fn len(&self) -> usize {
+        self.in_use.count_ones() as usize
     }
 
     #[inline]
-    pub(super) fn start_unbooked(&mut self, ticket: &Ticket, out: &mut Events) -> RequestId {
+    fn next_cell(&self) -> u8 {
+        self.in_use.trailing_ones() as u8
+    }
+
+    #[inline(always)]
+    fn insert(&mut self, booking: Booking) {
+        let cell = self.next_cell();
+        self.in_use |= 1 << cell;
+        match self.cells.get_mut(usize::from(cell)) {
+            Some(cell) => *cell = booking,
+            None => self.cells.push(booking),
+        }
+    }
+
+    #[inline]
+    pub(super) fn remove(&mut self, cell: u8) {
+        self.in_use &= !(1 << cell);
+    }
+
+    /// The cells in use, which are free from now on.
+    fn take(&mut self) -> ArrayVec<u8, 64> {
+        let in_use = std::mem::take(&mut self.in_use);
+        (0..self.cells.len() as u8).filter(|cell| in_use >> cell & 1 == 1).collect()
+    }
+}
+
+impl Scheduler {
+    /// Takes a request in without a reading of the clock, if it can be left unbooked. Cost never
+    /// is, because a sample could miss the one request that matters.
+    #[inline(always)]
+    pub(crate) fn arrive_unbooked(&mut self, ticket: &Ticket) -> Option<(RequestRef, Event)> {
+        if self.needs_time()
+            || self.has_terms
+            || self.closed
+            || ticket.group.is_some()
+            || self.rules.charge == Charge::Cost
+        {
+            return None;
+        }
+        self.clock.skip_reading();
         let lane = self.lanes.key(None, ticket.class);
-        let request =
-            Request::new(Id::UNSET, Id::UNSET, lane, ticket.cost, self.clock.stamp_arrival());
-        let id =
-            self.requests.insert(Request { unbooked: Some(self.unbooked.len() as u8), ..request });
-        self.unbooked.push(Unbooked {
+        let arrival = self.clock.stamp_arrival();
+        let id = self.requests.insert(Request {
+            unbooked: Some(self.unbooked.next_cell()),
+            ..Request::new(Id::UNSET, Id::UNSET, lane, ticket.cost, arrival)
+        });
+        self.unbooked.insert(Booking {
             id,
             tenant: ticket.tenant.clone(),
             weight: ticket.weight,
             timeout: ticket.timeout,
         });
         self.count_slot(ticket.class);
-        out.push(Event {
-            kind: Kind::Dispatched { from: Claim::Nothing, promoted: false },
-            tags: self.tags_of(None, lane),
-            wake: None,
-        });
-        id
+        let kind = Kind::Dispatched { from: Claim::Nothing, promoted: false };
+        Some((
+            RequestRef { id, arrival },
+            Event { kind, tags: self.tags_of(None, lane), wake: None },
+        ))
     }
 
-    #[inline]
-    pub(super) fn drop_unbooked(&mut self, position: u8) {
-        self.unbooked.swap_remove(position.into());
-        if let Some(moved) = self.unbooked.get(usize::from(position)) {
-            self.requests[moved.id].unbooked = Some(position);
+    /// As `release`, if the request is still unbooked and nothing was reported about it.
+    #[inline(always)]
+    pub(crate) fn release_unbooked(&mut self, id: RequestId) -> Option<Event> {
+        let Request { unbooked: Some(cell), lane, cost, ref stage, .. } = self.requests[id] else {
+            return None;
+        };
+        let is_untouched =
+            matches!(stage, Stage::Running(Running { metered: 0, concluded: false, holders: 1 }));
+        if !is_untouched || self.needs_time() {
+            return None;
         }
+        self.clock.skip_reading();
+        self.uncount_slot(lane.class());
+        self.unbooked.remove(cell);
+        self.requests.remove(id);
+        let kind = Kind::Released { settled: Some(cost) };
+        Some(Event { kind, tags: self.tags_of(None, lane), wake: None })
     }
 
     /// Call before the clock moves on to `now`, so that the time since the last reading counts as usage.
     pub(super) fn book(&mut self, now: Time) {
         // In order, so that a tenant's latest ticket is the last to set its weight.
-        self.unbooked
-            .sort_unstable_by_key(|unbooked| std::cmp::Reverse(self.requests[unbooked.id].arrival));
-        while let Some(Unbooked { id, tenant, weight, timeout }) = self.unbooked.pop() {
+        let mut cells = self.unbooked.take();
+        cells.sort_unstable_by_key(|&cell| {
+            self.requests[self.unbooked.cells[usize::from(cell)].id].arrival
+        });
+        for cell in cells {
+            let Booking { id, ref tenant, weight, timeout } =
+                self.unbooked.cells[usize::from(cell)];
             let class = self.requests[id].lane.class();
-            let ticket = Ticket { tenant, weight, timeout, class, ..Ticket::new("") };
+            let ticket =
+                Ticket { tenant: tenant.clone(), weight, timeout, class, ..Ticket::new("") };
             let placement = self.place(&ticket);
             let (tenant, flow) = self.flow_for(&ticket, &placement);
             self.leave_idle(tenant);

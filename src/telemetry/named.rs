@@ -37,7 +37,9 @@ impl Breakdown {
         match kind {
             Kind::Admitted { .. } => outcomes.admitted.increment(1),
             Kind::Rejected { .. } => outcomes.rejected.increment(1),
-            Kind::Settled { cost } => outcomes.settled_cost.increment(cost),
+            Kind::Settled { cost } | Kind::Released { settled: Some(cost) } => {
+                outcomes.settled_cost.increment(cost)
+            }
             _ => {}
         }
     }

@@ -155,7 +155,12 @@ impl PartitionSeries {
             }
             Kind::Settled { cost } => profile().settled_cost.increment(cost),
             Kind::Refunded => profile().refunds.increment(1),
-            Kind::Released => class.give_up(Claim::Slot),
+            Kind::Released { settled } => {
+                class.give_up(Claim::Slot);
+                if let Some(cost) = settled {
+                    profile().settled_cost.increment(cost);
+                }
+            }
             Kind::Revoked { reason } => {
                 class.give_up(Claim::Slot);
                 if reason == Reason::Idle { &class.idle } else { &class.preempted }.increment(1);

@@ -4,16 +4,16 @@
 //! is a leaf, or a branch with a level of its own. Every operation on a leaf is repeated on the
 //! branch above it, so groups and tenants follow the same rules.
 //!
-//! A key in a heap is a lower bound. Keys grow as time passes, and only the one on top is ever
-//! brought up to date; whatever can lower a key re-keys it at once.
+//! A stored key is a lower bound. Keys grow as time passes, and only the first is ever brought up to
+//! date for that; whatever can lower a key re-keys it at once.
 
 mod level;
 mod share;
 
 use level::VirtualClock;
-use share::{Share, Virtual};
+use share::{LAST_KEY, Share, Virtual};
 
-use super::store::{Arena, Heap, Id, Key, Positions};
+use super::store::{Arena, Id, Key, Seat, Tournament};
 use crate::policy::Charge;
 use crate::weight::Weight;
 
@@ -43,16 +43,18 @@ pub(super) struct OnCredit([bool; 2]);
 
 /// Equal keys are served in the order in which they were set.
 #[derive(Clone, Copy)]
+#[repr(C, packed(8))] // So that one and its id take 32 bytes, not 48.
 struct Turn {
     key: Virtual,
     order: u64,
 }
 
 impl Key for Turn {
-    /// Without a branch, because which of two is less cannot be predicted.
+    const LAST: Self = Self { key: LAST_KEY, order: u64::MAX };
+
     #[inline]
     fn precedes(&self, other: &Self) -> bool {
-        (self.key < other.key) | ((self.key == other.key) & (self.order < other.order))
+        self.key < other.key + Virtual::from(self.order < other.order)
     }
 }
 
@@ -65,19 +67,33 @@ pub(super) enum Set {
     EmptyHanded,
 }
 
-const SETS: [Set; 2] = [Set::All, Set::EmptyHanded];
-
 pub(super) struct Level<T> {
     clock: VirtualClock,
-    sets: [Heap<Turn, Node<T>>; 2],
+    sets: [Tournament<Turn, Node<T>>; 2],
     branch: Option<Id<Node<T>>>,
     members: u32,
+}
+
+impl<T> Level<T> {
+    /// Stores a member's present key. An unchanged one goes behind its equals, so that requests that
+    /// cost nothing still take turns.
+    #[inline(always)]
+    fn rekey(&mut self, member: &Node<T>, last_order: &mut u64, tariff: &Tariff) {
+        *last_order += 1;
+        let turn = Turn { key: member.share.key(tariff), order: *last_order };
+        for (set, seat) in self.sets.iter_mut().zip(member.seats) {
+            if let Some(seat) = seat {
+                set.update(seat, turn);
+            }
+        }
+    }
 }
 
 pub(super) struct Node<T> {
     share: Share,
     level: Id<Level<T>>,
-    in_set: [bool; 2],
+    /// In each set of its level that it is in.
+    seats: [Option<Seat>; 2],
     role: Role<T>,
 }
 
@@ -88,7 +104,7 @@ enum Role<T> {
 
 impl<T> Node<T> {
     fn is_ready(&self) -> bool {
-        self.in_set[Set::All as usize]
+        self.seats[Set::All as usize].is_some()
     }
 
     fn is_active(&self) -> bool {
@@ -99,18 +115,12 @@ impl<T> Node<T> {
 pub(super) struct Tree<T> {
     nodes: Arena<Node<T>>,
     levels: Arena<Level<T>>,
-    positions: [Positions; 2],
     last_order: u64,
 }
 
 impl<T> Tree<T> {
     pub(super) fn new() -> Self {
-        Self {
-            nodes: Arena::default(),
-            levels: Arena::default(),
-            positions: Default::default(),
-            last_order: 0,
-        }
+        Self { nodes: Arena::default(), levels: Arena::default(), last_order: 0 }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -144,7 +154,7 @@ impl<T> Tree<T> {
 
     fn add(&mut self, level: Id<Level<T>>, weight: Weight, role: Role<T>) -> Id<Node<T>> {
         self.levels[level].members += 1;
-        self.nodes.insert(Node { share: Share::new(weight), level, in_set: [false; 2], role })
+        self.nodes.insert(Node { share: Share::new(weight), level, seats: [None; 2], role })
     }
 
     /// Removes an inactive leaf, and the branch above it if that was its last. Returns whether
@@ -169,13 +179,18 @@ impl<T> Tree<T> {
         self.levels[level].branch
     }
 
+    /// Whether an id that may be stale is a leaf's.
+    pub(super) fn has_leaf(&self, id: Id<Node<T>>) -> bool {
+        self.nodes.get(id).is_some_and(|node| matches!(node.role, Role::Leaf(_)))
+    }
+
     pub(super) fn is_running(&self, id: Id<Node<T>>) -> bool {
         self.nodes[id].share.running > 0
     }
 
     #[inline]
     pub(super) fn is_in(&self, id: Id<Node<T>>, set: Set) -> bool {
-        self.nodes[id].in_set[set as usize]
+        self.nodes[id].seats[set as usize].is_some()
     }
 
     /// The leaf begins to wait, with a request of `own_size` where that is known.
@@ -203,12 +218,11 @@ impl<T> Tree<T> {
         while let Some(id) = next.filter(|&id| !self.is_in(id, set)) {
             let node = &mut self.nodes[id];
             let level = &mut self.levels[node.level];
-            node.in_set[set as usize] = true;
             node.share.sync(tariff);
             prepare(&mut level.clock, &mut node.share);
             self.last_order += 1;
             let turn = Turn { key: node.share.key(tariff), order: self.last_order };
-            level.sets[set as usize].push(&mut self.positions[set as usize], id, turn);
+            node.seats[set as usize] = Some(level.sets[set as usize].push(id, turn));
             next = level.branch;
         }
     }
@@ -219,11 +233,12 @@ impl<T> Tree<T> {
         while let Some(id) = next {
             let node = &mut self.nodes[id];
             let level = &mut self.levels[node.level];
-            node.in_set[set as usize] = false;
+            if let Some(seat) = node.seats[set as usize].take() {
+                level.sets[set as usize].remove(seat);
+            }
             if set == Set::All && !node.is_active() {
                 level.clock.deactivate(node.share.weight());
             }
-            level.sets[set as usize].remove(&mut self.positions[set as usize], id);
             next = level.branch.filter(|_| level.sets[set as usize].is_empty());
         }
     }
@@ -236,46 +251,17 @@ impl<T> Tree<T> {
         set: Set,
         tariff: &Tariff,
     ) -> Option<Id<Node<T>>> {
-        let mut level = root;
+        let mut level = &mut self.levels[root];
         loop {
-            let (turn, id) = self.levels[level].sets[set as usize].peek()?;
+            let (turn, id) = level.sets[set as usize].first()?;
             let node = &mut self.nodes[id];
             node.share.sync(tariff);
-            let key = node.share.key(tariff);
             match node.role {
-                _ if key > turn.key => self.rekey(id, set, key),
-                Role::Leaf(_) => return Some(id),
-                Role::Branch(below) => level = below,
-            }
-        }
-    }
-
-    #[inline]
-    fn rekey(&mut self, id: Id<Node<T>>, set: Set, key: Virtual) {
-        self.last_order += 1;
-        let turn = Turn { key, order: self.last_order };
-        self.levels[self.nodes[id].level].sets[set as usize].update(
-            &mut self.positions[set as usize],
-            id,
-            turn,
-        );
-    }
-
-    /// Keeps the stored keys lower bounds. An unchanged key goes behind its equals, so that
-    /// requests that cost nothing still take turns.
-    #[inline]
-    fn rekey_if_lower(&mut self, id: Id<Node<T>>, tariff: &Tariff) {
-        if self.nodes[id].is_ready() {
-            let (key, level) = (self.nodes[id].share.key(tariff), self.nodes[id].level);
-            for set in SETS {
-                if self.is_in(id, set)
-                    && key
-                        <= self.levels[level].sets[set as usize]
-                            .key(&self.positions[set as usize], id)
-                            .key
-                {
-                    self.rekey(id, set, key);
+                _ if node.share.key(tariff) > turn.key => {
+                    level.rekey(node, &mut self.last_order, tariff)
                 }
+                Role::Leaf(_) => return Some(id),
+                Role::Branch(below) => level = &mut self.levels[below],
             }
         }
     }
@@ -298,7 +284,8 @@ impl<T> Tree<T> {
                     level.clock.join(&mut node.share, None, tariff);
                 }
                 // Service out of turn says nothing about where the others stand.
-                let is_first = |set: &Heap<_, _>| set.peek().is_some_and(|(_, first)| first == id);
+                let is_first =
+                    |set: &Tournament<_, _>| set.first().is_some_and(|(_, first)| first == id);
                 if level.sets[Set::All as usize].is_empty() || level.sets.iter().any(is_first) {
                     level.clock.serve(&mut node.share, tariff);
                     out_of_range |= level.clock.excess() > 0;
@@ -320,9 +307,10 @@ impl<T> Tree<T> {
         let mut next = Some(leaf);
         while let Some(id) = next {
             let node = &mut self.nodes[id];
+            let level = &mut self.levels[node.level];
             apply(&mut node.share, change, tariff);
-            next = self.levels[node.level].branch;
-            self.rekey_if_lower(id, tariff);
+            level.rekey(node, &mut self.last_order, tariff);
+            next = level.branch;
         }
     }
 
@@ -349,8 +337,8 @@ impl<T> Tree<T> {
             if !node.is_active() {
                 level.clock.deactivate(node.share.weight());
             }
+            level.rekey(node, &mut self.last_order, tariff);
             next = level.branch;
-            self.rekey_if_lower(id, tariff);
         }
     }
 
@@ -361,13 +349,13 @@ impl<T> Tree<T> {
             return;
         }
         node.share.sync(tariff);
+        let level = &mut self.levels[node.level];
         if node.is_active() {
-            let clock = &mut self.levels[node.level].clock;
-            clock.deactivate(node.share.weight());
-            clock.activate(weight);
+            level.clock.deactivate(node.share.weight());
+            level.clock.activate(weight);
         }
         node.share.set_weight(weight);
-        self.rekey_if_lower(id, tariff);
+        level.rekey(node, &mut self.last_order, tariff);
     }
 
     /// The debt, in work, that removing this leaf would cancel.
@@ -391,11 +379,8 @@ impl<T> Tree<T> {
         }
         for level in self.levels.values_mut().filter(|level| level.clock.excess() > 0) {
             let excess = level.clock.excess();
-            for (set, positions) in level.sets.iter_mut().zip(&mut self.positions) {
-                set.map_keys(positions, |turn| Turn {
-                    key: turn.key.saturating_sub(excess),
-                    ..turn
-                });
+            for set in &mut level.sets {
+                set.map_keys(|turn| Turn { key: turn.key.saturating_sub(excess), ..turn });
             }
             level.clock.shift(excess);
         }

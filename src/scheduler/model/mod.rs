@@ -17,7 +17,11 @@ use crate::name::Name;
 use crate::policy::Charge;
 
 fn take(events: &mut Events) -> Vec<Event> {
-    std::mem::take(events).parts().concat()
+    std::mem::take(events).iter().copied().collect()
+}
+
+fn is_held(stage: Stage) -> bool {
+    matches!(stage, Stage::Running | Stage::Revoked(_))
 }
 
 struct Run {
@@ -45,18 +49,18 @@ impl Run {
         if let Operation::Wait(millis) = operation {
             self.now = self.now.plus(Duration::from_millis(*millis));
         }
+        if self.step_unbooked(operation).is_some() {
+            return self.reference.check(&self.scheduler);
+        }
         let (mut events, mut reading) = (Events::default(), None);
-        self.scheduler.begin(|| *reading.insert(self.now), &mut events);
-        // An arrival is taken apart here, so that the reference sees what expires before it.
-        let needs_time = match operation {
-            Operation::Arrive(ticket) => !self.scheduler.may_defer_booking(ticket),
-            _ => matches!(
-                operation,
-                Operation::Revise(_) | Operation::Reconfigure(_) | Operation::Override { .. }
-            ),
-        };
-        if needs_time && reading.is_none() {
-            self.scheduler.begin_at(*reading.insert(self.now), &mut events);
+        match operation {
+            Operation::Arrive(_)
+            | Operation::Revise(_)
+            | Operation::Reconfigure(_)
+            | Operation::Override { .. } => {
+                self.scheduler.begin_at(*reading.insert(self.now), &mut events)
+            }
+            _ => self.scheduler.begin(|| *reading.insert(self.now), &mut events),
         }
         self.reference.begin(reading);
         self.reference.follow(&take(&mut events));
@@ -65,6 +69,27 @@ impl Run {
         self.apply(operation, &mut events);
         self.scheduler.end();
         self.reference.check(&self.scheduler);
+    }
+
+    /// Tries the short way first, as the layer does.
+    fn step_unbooked(&mut self, operation: &Operation) -> Option<()> {
+        match *operation {
+            Operation::Arrive(ref ticket) => {
+                let (request, event) = self.scheduler.arrive_unbooked(ticket)?;
+                self.reference.begin(None);
+                self.reference.arrive(ticket, Ok(request.id), &[event]);
+            }
+            Operation::Release(nth) => {
+                let position = self.pick(nth, is_held)?;
+                let event =
+                    self.scheduler.release_unbooked(self.reference.requests[position].id)?;
+                self.reference.begin(None);
+                self.reference.release(position);
+                self.reference.follow(&[event]);
+            }
+            _ => return None,
+        }
+        Some(())
     }
 
     fn apply(&mut self, operation: &Operation, events: &mut Events) {
@@ -76,31 +101,29 @@ impl Run {
             Operation::Meter(nth, _)
             | Operation::Conclude(nth, _)
             | Operation::Progress(nth)
-            | Operation::Release(nth) => {
-                self.pick(nth, |stage| matches!(stage, Stage::Running | Stage::Revoked(_)))
-            }
+            | Operation::Release(nth) => self.pick(nth, is_held),
             Operation::Hold(nth) => self.pick(nth, |stage| stage == Stage::Running),
             _ => None,
         };
         let Self { scheduler, reference, .. } = self;
         match (operation, target.map(|position| (position, reference.requests[position].id))) {
             (Operation::Arrive(ticket), _) => {
-                let result = if scheduler.may_defer_booking(ticket) {
-                    Ok(scheduler.start_unbooked(ticket, events))
-                } else {
-                    scheduler.arrive_booked(ticket, events)
-                };
+                let result = scheduler.arrive(ticket, events).map(|request| request.id);
                 return reference.arrive(ticket, result, &take(events));
             }
             (Operation::TryRun(ticket), _) => {
-                let result = scheduler.try_run(ticket, events);
+                let result = scheduler.try_run(ticket, events).map(|started| started.request);
                 return reference.try_run(ticket, result, &take(events));
             }
             (Operation::Adopt(ticket), _) => {
-                reference.adopt(ticket, scheduler.adopt(ticket, events))
+                reference.adopt(ticket, scheduler.adopt(ticket, events).request)
             }
             (Operation::Poll(_) | Operation::Collect(_), Some((position, id))) => {
-                reference.poll(position, scheduler.poll(id, events))
+                let admitted =
+                    scheduler.collect(id).inspect(|admitted| events.push(admitted.event));
+                let outcome =
+                    admitted.map(|_| Ok(())).or_else(|| scheduler.take_rejection(id).map(Err));
+                reference.poll(position, outcome)
             }
             (Operation::Cancel(_), Some((position, id))) => {
                 scheduler.cancel(id, events);
@@ -179,11 +202,7 @@ impl Run {
         assert_eq!(sizes, [0; 5]);
         assert_eq!((scheduler.waiting_tenants, scheduler.promotions.in_flight), (0, 0));
         assert_eq!(
-            (
-                scheduler.tree.active_weight(),
-                scheduler.ready_flows,
-                scheduler.revoked_tenants.len()
-            ),
+            (scheduler.tree.active_weight(), scheduler.ready_flows, scheduler.dismissed.len()),
             (0, 0, 0)
         );
     }

@@ -51,22 +51,19 @@ pub(crate) struct Arena<T> {
 }
 
 impl<T> Arena<T> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn insert(&mut self, item: T) -> Id<T> {
-        let Some(id) = self.free.pop() else { return self.grow(item) };
+        let Some(id) = self.free.pop() else {
+            self.items.push(item);
+            self.in_use.push(true);
+            return Id::new(self.items.len() - 1);
+        };
         self.items[id.index()] = item;
         self.in_use[id.index()] = true;
         id
     }
 
-    #[cold]
-    fn grow(&mut self, item: T) -> Id<T> {
-        self.items.push(item);
-        self.in_use.push(true);
-        Id::new(self.items.len() - 1)
-    }
-
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remove(&mut self, id: Id<T>) {
         assert!(std::mem::take(&mut self.in_use[id.index()]), "removed twice");
         self.free.push(id);

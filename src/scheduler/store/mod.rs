@@ -1,12 +1,14 @@
 //! Containers that refer to their items by index, so that nothing allocates once they have grown.
 
 mod arena;
-mod heap;
 mod list;
+mod marks;
 mod table;
+mod tournament;
 
 pub(super) use arena::Arena;
 pub(crate) use arena::Id;
-pub(super) use heap::{Heap, Key, Positions};
 pub(super) use list::{Links, List};
+pub(super) use marks::Marks;
 pub(super) use table::{NameHash, Table};
+pub(super) use tournament::{Key, Seat, Tournament};

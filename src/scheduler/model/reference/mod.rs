@@ -262,12 +262,13 @@ impl Reference {
         self.requests.last_mut().unwrap().preemptible = None;
     }
 
-    pub(super) fn poll(&mut self, position: usize, outcome: Option<Result<RequestRef, Verdict>>) {
-        let stage = &mut self.requests[position].stage;
+    pub(super) fn poll(&mut self, position: usize, outcome: Option<Result<(), (Verdict, Name)>>) {
+        let Request { stage, tenant, .. } = &mut self.requests[position];
         *stage = match (*stage, outcome) {
             (Stage::Waiting, None) => Stage::Waiting,
             (Stage::Granted, Some(Ok(_))) => Stage::Running,
-            (Stage::Rejected(reason), Some(Err(verdict))) if verdict.reason == reason => {
+            (Stage::Rejected(reason), Some(Err((verdict, whose)))) if verdict.reason == reason => {
+                assert_eq!(whose, *tenant);
                 assert!((1_000..=60_000).contains(&verdict.retry_after_millis));
                 Stage::Gone
             }
@@ -373,7 +374,9 @@ impl Reference {
                     }
                     self.requests[position].stage = Stage::Revoked(reason);
                 }
-                (Kind::Settled { cost }, _) => assert_eq!(self.conclusion.take(), Some(Some(cost))),
+                (Kind::Settled { cost } | Kind::Released { settled: Some(cost) }, _) => {
+                    assert_eq!(self.conclusion.take(), Some(Some(cost)))
+                }
                 (Kind::Refunded, _) => assert_eq!(self.conclusion.take(), Some(None)),
                 _ => {}
             }
@@ -387,7 +390,7 @@ impl Reference {
             Kind::Queued => (Claim::Nothing, Claim::Place),
             Kind::Dispatched { from, .. } => (from, Claim::Slot),
             Kind::Rejected { from, .. } | Kind::Cancelled { from } => (from, Claim::Nothing),
-            Kind::Released | Kind::Revoked { .. } => (Claim::Slot, Claim::Nothing),
+            Kind::Released { .. } | Kind::Revoked { .. } => (Claim::Slot, Claim::Nothing),
             _ => return,
         };
         gauges.queued = gauges.queued + usize::from(took == Claim::Place)

@@ -1,0 +1,174 @@
+//! One holder's claim on a request in the scheduler, from its arrival until it lets go.
+//!
+//! It changes in place as the request moves on. Making a new value for each step cost a fifth of an
+//! uncontended request, because a copy of what has just been written stalls the processor.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Poll, Waker, ready};
+
+use super::partition::{Partition, State};
+use super::stopwatch::Ending;
+use super::sync::MutexGuard;
+use crate::rejection::Rejection;
+use crate::scheduler::{Admitted, Outcome, RequestRef, Time};
+
+pub(super) struct Hold {
+    pub(super) partition: Arc<Partition>,
+    pub(super) request: RequestRef,
+    pub(super) phase: Phase,
+    /// Whether it need ever look for a revocation, and so may leave a waker.
+    pub(super) revocable: bool,
+    /// Whether the stopwatch may still be running for it.
+    is_timed: AtomicBool,
+}
+
+/// What letting go would mean now.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Phase {
+    /// The request is cancelled.
+    Uncollected,
+    /// It has its slot, but no work has begun: it is refunded.
+    Unused,
+    /// The slot is freed, and no answer came.
+    Unanswered,
+    /// The slot is freed.
+    Answered,
+    /// The scheduler has forgotten it.
+    Gone,
+}
+
+impl Hold {
+    #[inline]
+    pub(super) fn new(partition: Arc<Partition>, request: RequestRef, phase: Phase) -> Self {
+        Self { partition, request, phase, revocable: false, is_timed: AtomicBool::new(false) }
+    }
+
+    /// Polls an uncollected request: it becomes `Unused`, or is rejected and `Gone`.
+    pub(super) fn collect(&mut self, waker: &Waker) -> Poll<Result<(), Box<Rejection>>> {
+        loop {
+            let mut state = self.partition.lock();
+            if let Some(Admitted { revocable, event }) = state.scheduler.collect(self.request.id) {
+                (self.phase, self.revocable) = (Phase::Unused, revocable);
+                self.partition.unlock_after(state, event);
+                self.start_timing();
+                return Poll::Ready(Ok(()));
+            }
+            if let Some(rejection) = ready!(self.wait(state, waker)) {
+                self.phase = Phase::Gone;
+                return Poll::Ready(Err(rejection));
+            }
+        }
+    }
+
+    /// For a request without a slot. `None` if something has expired, so that it must look again.
+    #[inline(never)]
+    fn wait(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        waker: &Waker,
+    ) -> Poll<Option<Box<Rejection>>> {
+        let (partition, id) = (&self.partition, self.request.id);
+        if let Some((verdict, tenant)) = state.scheduler.take_rejection(id) {
+            drop(state);
+            return Poll::Ready(Some(Box::new(partition.rejection(verdict, tenant))));
+        }
+        // The timer task may not have had its turn yet, so look at the clock here too. A first
+        // poll comes straight after the arrival's own look, and can leave it to a running timer.
+        let deadline = state.scheduler.next_deadline();
+        if state.wakers.is_set(id) || state.timers.is_empty() {
+            let now = partition.now();
+            if deadline <= now {
+                self.expire(state, now);
+                return Poll::Ready(None);
+            }
+        }
+        let _old_waker = state.wakers.set(id, waker);
+        let arm = state.timers.cover(deadline);
+        drop(state);
+        arm.finish(partition);
+        Poll::Pending
+    }
+
+    #[cold]
+    fn expire(&self, state: MutexGuard<'_, State>, now: Time) {
+        // Without its waker, the request is not woken for what it is about to see.
+        let _waker = self.partition.go_on(state, |state, events| {
+            state.scheduler.begin_at(now, events);
+            state.wakers.take(self.request.id)
+        });
+    }
+
+    #[inline]
+    pub(super) fn start_timing(&mut self) {
+        if self.partition.stopwatch.is_on() {
+            self.partition.stopwatch.start(self.request);
+            *self.is_timed.get_mut() = true;
+        }
+    }
+
+    #[inline]
+    pub(super) fn stop_timing(&self, ending: Ending) {
+        if self.is_timed.load(Relaxed) {
+            self.is_timed.store(false, Relaxed);
+            self.partition.stopwatch.stop(self.request, ending);
+        }
+    }
+
+    /// Lets go with a final cost.
+    pub(super) fn settle(mut self, cost: u64) {
+        self.stop_timing(Ending::Responded);
+        self.phase = Phase::Gone;
+        self.release_booked(self.partition.lock(), Some(Outcome::Settled(cost)));
+    }
+
+    #[inline(never)]
+    fn let_go(&self) {
+        let ending = match self.phase {
+            Phase::Gone => return,
+            Phase::Uncollected => return self.cancel(),
+            Phase::Unused => {
+                self.stop_timing(Ending::Void);
+                return self.release_booked(self.partition.lock(), Some(Outcome::Refunded));
+            }
+            Phase::Unanswered => Ending::Unanswered,
+            Phase::Answered => Ending::Responded,
+        };
+        self.stop_timing(ending);
+        let mut state = self.partition.lock();
+        if !state.drain_is_awaited {
+            if let Some(event) = state.scheduler.release_unbooked(self.request.id) {
+                return self.partition.unlock_after(state, event);
+            }
+        }
+        self.release_booked(state, None);
+    }
+
+    #[inline(never)]
+    fn release_booked(&self, state: MutexGuard<'_, State>, outcome: Option<Outcome>) {
+        let id = self.request.id;
+        let _waker = self.partition.go_on(state, |state, events| {
+            state.scheduler.begin(|| self.partition.now(), events);
+            if let Some(outcome) = outcome {
+                state.scheduler.conclude(id, outcome, events);
+            }
+            state.scheduler.release(id, events);
+            if self.revocable { state.wakers.take(id) } else { None }
+        });
+    }
+
+    #[inline(never)]
+    fn cancel(&self) {
+        let _waker = self.partition.operate(|state, events| {
+            state.scheduler.cancel(self.request.id, events);
+            state.wakers.take(self.request.id)
+        });
+    }
+}
+
+impl Drop for Hold {
+    #[inline]
+    fn drop(&mut self) {
+        self.let_go();
+    }
+}
