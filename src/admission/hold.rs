@@ -160,8 +160,10 @@ impl Hold {
     #[inline(never)]
     fn cancel(&self) {
         let _waker = self.partition.operate(|state, events| {
+            // First, so that in a long queue this cache miss and the request's overlap.
+            let waker = state.wakers.take(self.request.id);
             state.scheduler.cancel(self.request.id, events);
-            state.wakers.take(self.request.id)
+            waker
         });
     }
 }

@@ -114,8 +114,10 @@ impl Permit {
 
     #[inline(always)]
     pub(crate) fn poll_revoked(&mut self, waker: &Waker) -> Poll<Rejection> {
-        self.revocable()
-            .map_or(Poll::Pending, |hold| hold.partition.poll_revoked(hold.request.id, waker))
+        match self.revocable() {
+            Some(hold) => hold.partition.poll_revoked(hold.request.id, waker),
+            None => Poll::Pending,
+        }
     }
 
     #[inline]

@@ -46,6 +46,7 @@ impl Timers {
 
     /// Makes sure that the current runtime's timer runs by `deadline`. Outside a runtime there is
     /// no timer, and requests expire only when the scheduler next runs.
+    #[inline]
     pub(super) fn cover(&mut self, deadline: Time) -> Arm {
         if deadline == Time::NEVER {
             return Arm::Nothing;

@@ -48,11 +48,7 @@ impl Scheduler {
     }
 
     /// No eligible request waits between operations, so running at once jumps no queue.
-    #[inline]
     pub(super) fn can_run(&self, placement: &Placement) -> bool {
-        if !self.has_options {
-            return self.in_flight < self.ceiling;
-        }
         let held = placement.tenant.map_or(0, |id| self.tenants.items[id].in_flight);
         let access = self.access(placement.lane.class(), self.in_flight);
         !self.is_at_cap(placement.standing, held)

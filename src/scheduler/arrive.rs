@@ -29,8 +29,8 @@ impl Scheduler {
         ticket: &Ticket,
         out: &mut Events,
     ) -> Result<RequestRef, Verdict> {
-        let (placement, can_run) = self.screen(ticket, out)?;
-        if can_run {
+        let placement = self.place(ticket);
+        if self.screen(ticket, &placement, out)? {
             let id = self.start(ticket, &placement, out);
             self.await_collection(id, ticket, self.clock.now);
             return Ok(self.reference(id));
@@ -52,7 +52,8 @@ impl Scheduler {
     }
 
     fn timeout(&self, ticket: &Ticket, class: Class) -> Duration {
-        ticket.timeout.unwrap_or(Duration::MAX).min(self.limits.queue_timeout[class])
+        let longest = self.limits.queue_timeout[class];
+        ticket.timeout.map_or(longest, |own| own.min(longest))
     }
 
     /// Sets the deadline by which a request that did not wait must collect its slot.
@@ -67,10 +68,11 @@ impl Scheduler {
         ticket: &Ticket,
         out: &mut Events,
     ) -> Result<Started, Verdict> {
-        match self.screen(ticket, out)? {
-            (placement, true) => Ok(self.run(ticket, &placement, out)),
-            (placement, false) => Err(self.turn_away(ticket, &placement, Reason::QueueFull, out)),
+        let placement = self.place(ticket);
+        if !self.screen(ticket, &placement, out)? {
+            return Err(self.turn_away(ticket, &placement, Reason::QueueFull, out));
         }
+        Ok(self.run(ticket, &placement, out))
     }
 
     /// Gives a request a slot whatever the ceiling. Its owner must `release` it.
@@ -96,19 +98,21 @@ impl Scheduler {
         RequestRef { id, arrival: self.requests[id].arrival }
     }
 
-    /// The ticket's place and whether it can run now, unless it may not even wait.
+    /// Whether the ticket can run now, unless it may not even wait.
     #[inline(always)]
-    fn screen(&mut self, ticket: &Ticket, out: &mut Events) -> Result<(Placement, bool), Verdict> {
-        let placement = self.place(ticket);
+    fn screen(
+        &mut self,
+        ticket: &Ticket,
+        placement: &Placement,
+        out: &mut Events,
+    ) -> Result<bool, Verdict> {
         if self.closed {
-            return Err(self.turn_away(ticket, &placement, Reason::Closed, out));
-        }
-        let can_run = if self.has_options {
-            self.screen_by_options(ticket, &placement, out)?
+            Err(self.turn_away(ticket, placement, Reason::Closed, out))
+        } else if self.has_options {
+            self.screen_by_options(ticket, placement, out)
         } else {
-            self.can_run(&placement)
-        };
-        Ok((placement, can_run))
+            Ok(self.in_flight < self.ceiling)
+        }
     }
 
     #[inline(never)]

@@ -12,21 +12,33 @@ use crate::ticket::{Class, Ticket};
 
 impl Scheduler {
     /// Finds a place in the queue, displacing a request if it must. On error nothing has changed.
-    #[inline(never)]
+    #[inline]
     pub(super) fn make_room(
         &mut self,
         ticket: &Ticket,
         placement: &Placement,
         out: &mut Events,
     ) -> Result<(), Reason> {
-        let own_cap = self.term(placement.standing, |terms| terms.max_queued);
-        let cap = own_cap.unwrap_or(self.limits.max_queued_requests_per_tenant);
+        let own_cap =
+            self.has_terms.then(|| self.term(placement.standing, |terms| terms.max_queued));
+        let cap = own_cap.flatten().unwrap_or(self.limits.max_queued_requests_per_tenant);
         let at_cap = placement.tenant.filter(|&id| self.tenants.items[id].queued as usize >= cap);
-        let reason = match at_cap {
-            Some(_) => Reason::TenantQueueFull,
-            None if self.queued >= self.limits.queue_budget => Reason::QueueFull,
-            None => return Ok(()),
-        };
+        if at_cap.is_none() && self.queued < self.limits.queue_budget {
+            return Ok(());
+        }
+        self.displace(ticket, placement, at_cap, out)
+    }
+
+    /// `at_cap` is the ticket's tenant, if it is that tenant's queue that is full.
+    #[inline(never)]
+    fn displace(
+        &mut self,
+        ticket: &Ticket,
+        placement: &Placement,
+        at_cap: Option<TenantId>,
+        out: &mut Events,
+    ) -> Result<(), Reason> {
+        let reason = if at_cap.is_some() { Reason::TenantQueueFull } else { Reason::QueueFull };
         if !self.limits.displacement || self.limits.queue_budget == 0 {
             return Err(reason);
         }

@@ -9,10 +9,10 @@ use crate::ticket::Class;
 /// The events of one operation, in order. An ordinary one has few enough to need no allocation.
 #[derive(Default)]
 pub(crate) struct Events {
-    first: ArrayVec<Event, 4>,
-    rest: Vec<Event>,
+    earlier: Vec<Event>,
+    latest: ArrayVec<Event, 4>,
     first_wake: Option<RequestId>,
-    /// Whether there is a `rest`, or a second request to wake.
+    /// Whether there are `earlier` ones, or a second request to wake.
     is_bulky: bool,
 }
 
@@ -23,25 +23,26 @@ impl Events {
             self.is_bulky |= self.first_wake.is_some();
             self.first_wake = self.first_wake.or(event.wake);
         }
-        if self.first.try_push(event).is_err() {
-            self.spill(event);
+        if self.latest.is_full() {
+            self.spill();
         }
+        self.latest.push(event);
     }
 
     #[cold]
-    fn spill(&mut self, event: Event) {
+    fn spill(&mut self) {
         self.is_bulky = true;
-        self.rest.push(event);
+        self.earlier.extend(self.latest.drain(..));
     }
 
     /// The events and the request to wake, if there are few of the one and at most one of the other.
     #[inline]
     pub(crate) fn as_few(&self) -> Option<(&[Event], Option<RequestId>)> {
-        (!self.is_bulky).then_some((&self.first, self.first_wake))
+        (!self.is_bulky).then_some((&self.latest, self.first_wake))
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Event> {
-        self.first.iter().chain(&self.rest)
+        self.earlier.iter().chain(&self.latest)
     }
 }
 

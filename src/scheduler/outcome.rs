@@ -46,6 +46,7 @@ impl Scheduler {
         Admitted { revocable, event: Event { kind, tags: self.tags(tenant, lane), wake: None } }
     }
 
+    #[inline]
     pub(super) fn note_admission(&mut self, id: RequestId, waited_seconds: f32) {
         let recent = &mut self.tenants.items[self.requests[id].tenant].recent;
         recent.admitted += 1.0;
@@ -123,6 +124,7 @@ impl Scheduler {
         }
     }
 
+    #[inline(never)]
     fn expire_due(&mut self, out: &mut Events) {
         if self.overrides.soonest <= self.clock.now {
             self.expire_overrides();

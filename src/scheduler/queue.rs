@@ -34,13 +34,15 @@ impl Scheduler {
     }
 
     /// The caller gives the request its next stage.
+    #[inline(always)]
     pub(super) fn dequeue(&mut self, id: RequestId, exit: Exit) {
         let Request { flow, tenant, lane, .. } = self.requests[id];
 
         self.queued -= 1;
         self.classes[lane.class()].queued -= 1;
-        self.touch(tenant).queued -= 1;
-        self.waiting_tenants -= usize::from(self.tenants.items[tenant].queued == 0);
+        let owner = &mut self.tenants.items[tenant];
+        owner.queued -= 1;
+        self.waiting_tenants -= usize::from(owner.queued == 0);
         self.uncounted.mark(flow);
         let Flow { queue, queued, arrivals, .. } = &mut self.tree[flow];
         *queued -= 1;
@@ -54,6 +56,9 @@ impl Scheduler {
         if *arrivals == 0 {
             self.reconsider_flow(flow);
         }
-        self.enter_idle(tenant);
+        if exit == Exit::Unserved {
+            self.touch(tenant);
+            self.enter_idle(tenant);
+        }
     }
 }

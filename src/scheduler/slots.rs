@@ -19,7 +19,7 @@ pub(crate) enum Outcome {
 }
 
 impl Scheduler {
-    #[inline]
+    #[inline(always)]
     pub(super) fn occupy_slot(&mut self, id: RequestId) {
         self.count_slot(self.requests[id].lane.class());
         self.open_account(id);
@@ -38,7 +38,7 @@ impl Scheduler {
     }
 
     /// Starts to charge a request's slot to its tenant.
-    #[inline]
+    #[inline(always)]
     pub(super) fn open_account(&mut self, id: RequestId) {
         let Request { flow, tenant, lane, cost, .. } = self.requests[id];
         let tariff = self.tariff(lane);

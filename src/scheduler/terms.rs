@@ -25,22 +25,22 @@ impl Scheduler {
     #[inline(always)]
     pub(super) fn place(&mut self, ticket: &Ticket) -> Placement {
         let hash = self.tenants.hash(&ticket.tenant);
-        let mut placement = Placement {
-            hash,
-            tenant: self.tenants.find(hash, &ticket.tenant),
-            standing: Standing::unnamed(ticket.weight.unwrap_or(Weight::ONE)),
-            lane: self.lanes.key(None, ticket.class),
-            group: None,
-        };
+        let tenant = self.tenants.find(hash, &ticket.tenant);
+        let standing = Standing::unnamed(ticket.weight.unwrap_or(Weight::ONE));
         if self.has_terms || ticket.group.is_some() {
-            self.apply_terms(ticket, &mut placement);
+            return self.place_by_terms(ticket, hash, tenant, standing);
         }
-        placement
+        Placement { hash, tenant, standing, lane: self.lanes.key(None, ticket.class), group: None }
     }
 
     #[inline(never)]
-    fn apply_terms(&mut self, ticket: &Ticket, placement: &mut Placement) {
-        let Placement { tenant, standing, .. } = *placement;
+    fn place_by_terms(
+        &mut self,
+        ticket: &Ticket,
+        hash: NameHash,
+        tenant: Option<TenantId>,
+        standing: Standing,
+    ) -> Placement {
         let standing = Standing {
             tier: ticket.tier.as_ref().and_then(|name| self.rules.tiers.position(name)),
             ticket_weight: standing.ticket_weight,
@@ -59,7 +59,7 @@ impl Scheduler {
             .map_or(ticket.class, |most| most.min(ticket.class));
         let lane = self.lanes.key(profile, class);
         let group = self.group_for(ticket, tenant, standing, lane).cloned();
-        *placement = Placement { standing, lane, group, ..*placement };
+        Placement { hash, tenant, standing, lane, group }
     }
 
     fn group_for<'a>(

@@ -11,7 +11,7 @@ mod level;
 mod share;
 
 use level::VirtualClock;
-use share::{LAST_KEY, Share, Virtual};
+use share::{Share, Virtual};
 
 use super::store::{Arena, Id, Key, Seat, Tournament};
 use crate::policy::Charge;
@@ -50,11 +50,11 @@ struct Turn {
 }
 
 impl Key for Turn {
-    const LAST: Self = Self { key: LAST_KEY, order: u64::MAX };
+    const LAST: Self = Self { key: Virtual::MAX, order: u64::MAX };
 
     #[inline]
     fn precedes(&self, other: &Self) -> bool {
-        self.key < other.key + Virtual::from(self.order < other.order)
+        self.key < other.key || (self.key <= other.key && self.order < other.order)
     }
 }
 

@@ -11,9 +11,6 @@ use crate::weight::Weight;
 /// virtual time back.
 pub(super) type Virtual = u128;
 
-/// No key is greater, so that one can be added to any.
-pub(super) const LAST_KEY: Virtual = Virtual::MAX - 1;
-
 pub(super) struct Share {
     /// Service received, per weight. Requests still running add to it as they accrue or meter.
     pub(super) tag: Virtual,
@@ -96,7 +93,7 @@ impl Share {
             Charge::SlotTime => u128::from(self.load) * u128::from(tariff.typical_hold),
             Charge::Cost => self.load.into(),
         };
-        self.tag.saturating_add(self.per_weight(outstanding)).min(LAST_KEY)
+        self.tag.saturating_add(self.per_weight(outstanding))
     }
 
     /// Takes away any credit beyond `allowance` that dates from before the share began to wait.

@@ -70,15 +70,20 @@ impl<K: Key, T> Tournament<K, T> {
 
     #[inline]
     pub(crate) fn update(&mut self, seat: Seat, key: K) {
-        let (entries, winners) = (self.entries.as_mut_slice(), self.winners.as_mut_slice());
-        entries[seat.index()].0 = key;
-        let (mut winner, mut best) = (seat.index() as u32, key);
+        self.entries[seat.index()].0 = key;
+        self.replay(seat);
+    }
+
+    #[inline(never)]
+    fn replay(&mut self, seat: Seat) {
+        let (entries, winners) = (self.entries.as_slice(), self.winners.as_mut_slice());
+        let (mut winner, mut best) = (seat.index() as u32, &entries[seat.index()].0);
         let mut round = entries.len() + seat.index();
         while round > 1 {
             let rival = winners[round ^ 1];
-            let rival_key = entries[rival as usize].0;
+            let rival_key = &entries[rival as usize].0;
             round /= 2;
-            if !best.precedes(&rival_key) {
+            if rival_key.precedes(best) {
                 if winners[round] == rival {
                     break;
                 }
