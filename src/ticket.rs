@@ -131,8 +131,13 @@ impl Ticket {
     /// Sets the cost, clamped to `1..=2^32`. [`Charge`](crate::Charge) says how it is used.
     #[inline]
     pub fn cost(mut self, cost: u64) -> Self {
-        self.cost = cost.clamp(1, MAX_COST);
+        self.set_cost(cost);
         self
+    }
+
+    #[inline]
+    pub(crate) fn set_cost(&mut self, cost: u64) {
+        self.cost = cost.clamp(1, MAX_COST);
     }
 
     /// Names the partition to run in. Without one, the request goes to the default partition.

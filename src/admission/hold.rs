@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::{Poll, Waker, ready};
+use std::task::{Poll, Waker};
 
 use super::partition::{Partition, State};
 use super::stopwatch::Ending;
@@ -45,42 +45,33 @@ impl Hold {
     }
 
     /// Polls an uncollected request: it becomes `Unused`, or is rejected and `Gone`.
+    #[inline]
     pub(super) fn collect(&mut self, waker: &Waker) -> Poll<Result<(), Box<Rejection>>> {
-        loop {
-            let mut state = self.partition.lock();
-            if let Some(Admitted { revocable, event }) = state.scheduler.collect(self.request.id) {
-                (self.phase, self.revocable) = (Phase::Unused, revocable);
-                self.partition.unlock_after(state, event);
-                self.start_timing();
-                return Poll::Ready(Ok(()));
-            }
-            if let Some(rejection) = ready!(self.wait(state, waker)) {
-                self.phase = Phase::Gone;
-                return Poll::Ready(Err(rejection));
-            }
-        }
+        self.look(waker, false)
     }
 
-    /// For a request without a slot. `None` if something has expired, so that it must look again.
-    #[inline(never)]
-    fn wait(
-        &self,
-        mut state: MutexGuard<'_, State>,
-        waker: &Waker,
-    ) -> Poll<Option<Box<Rejection>>> {
+    fn look(&mut self, waker: &Waker, just_expired: bool) -> Poll<Result<(), Box<Rejection>>> {
         let (partition, id) = (&self.partition, self.request.id);
+        let mut state = partition.lock();
+        if let Some(Admitted { revocable, event }) = state.scheduler.collect(id) {
+            (self.phase, self.revocable) = (Phase::Unused, revocable);
+            partition.unlock_after(state, event);
+            self.start_timing();
+            return Poll::Ready(Ok(()));
+        }
         if let Some((verdict, tenant)) = state.scheduler.take_rejection(id) {
+            self.phase = Phase::Gone;
             drop(state);
-            return Poll::Ready(Some(Box::new(partition.rejection(verdict, tenant))));
+            return Poll::Ready(Err(Box::new(partition.rejection(verdict, tenant))));
         }
         // The timer task may not have had its turn yet, so look at the clock here too. A first
         // poll comes straight after the arrival's own look, and can leave it to a running timer.
         let deadline = state.scheduler.next_deadline();
-        if state.wakers.is_set(id) || state.timers.is_empty() {
+        if !just_expired && (state.wakers.is_set(id) || state.timers.is_empty()) {
             let now = partition.now();
             if deadline <= now {
                 self.expire(state, now);
-                return Poll::Ready(None);
+                return self.look(waker, true);
             }
         }
         let _old_waker = state.wakers.set(id, waker);

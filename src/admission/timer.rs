@@ -78,15 +78,12 @@ impl Drop for Timers {
 }
 
 impl Arm {
+    #[inline]
     pub(super) fn finish(self, partition: &Arc<Partition>) {
         match self {
             Self::Nothing => {}
             Self::Wake(waker) => waker.wake(),
-            Self::Spawn(handle) => {
-                handle.spawn(
-                    Task { partition: Arc::downgrade(partition), runtime: handle.id() }.run(),
-                );
-            }
+            Self::Spawn(handle) => Task::spawn(&handle, partition),
         }
     }
 }
@@ -98,6 +95,11 @@ struct Task {
 }
 
 impl Task {
+    #[cold]
+    fn spawn(handle: &Handle, partition: &Arc<Partition>) {
+        handle.spawn(Self { partition: Arc::downgrade(partition), runtime: handle.id() }.run());
+    }
+
     async fn run(mut self) {
         let mut sleep = pin!(sleep_until(Instant::now()));
         poll_fn(|cx| {

@@ -131,11 +131,14 @@ impl<B> Extractor<Request<B>> for HeaderExtractor {
         ticket.profile = optional(&names.profile).map(Name::new);
         ticket.tier = optional(&names.tier).map(Name::new);
         ticket.group = optional(&names.group).map(Name::new);
-        Some(match optional(&names.cost).map(str::parse::<u64>) {
-            Some(Ok(cost)) => ticket.cost(cost),
-            Some(Err(error)) if *error.kind() == IntErrorKind::PosOverflow => ticket.cost(u64::MAX),
-            _ => ticket,
-        })
+        match optional(&names.cost).map(str::parse::<u64>) {
+            Some(Ok(cost)) => ticket.set_cost(cost),
+            Some(Err(error)) if *error.kind() == IntErrorKind::PosOverflow => {
+                ticket.set_cost(u64::MAX)
+            }
+            _ => {}
+        }
+        Some(ticket)
     }
 }
 

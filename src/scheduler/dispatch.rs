@@ -108,6 +108,7 @@ impl Scheduler {
         Some((offer, false))
     }
 
+    #[inline(never)]
     fn starved_offer(&mut self, highest: Class) -> Option<Offer> {
         if !self.promotions.have_room(self.limits.promotion_share, self.ceiling) {
             return None;
@@ -128,6 +129,7 @@ impl Scheduler {
         if self.classes[class].queued == 0 { None } else { self.offer_of_waiting(class, in_flight) }
     }
 
+    #[inline]
     fn offer_of_waiting(&mut self, class: Class, in_flight: usize) -> Option<Offer> {
         if self.limits.observe || self.access(class, in_flight)? == Set::All {
             let (waiting_since, lane) = self.lanes.oldest(class)?;

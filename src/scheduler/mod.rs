@@ -193,7 +193,7 @@ impl Scheduler {
     }
 
     /// Starts an operation at a known time.
-    #[inline(never)]
+    #[inline]
     pub(crate) fn begin_at(&mut self, now: Time, out: &mut Events) {
         self.advance(now);
         self.expire(out);

@@ -126,6 +126,7 @@ impl Scheduler {
     }
 
     /// Call before the clock moves on to `now`, so that the time since the last reading counts as usage.
+    #[inline(never)]
     pub(super) fn book(&mut self, now: Time) {
         // In order, so that a tenant's latest ticket is the last to set its weight.
         let mut cells = self.unbooked.take();
