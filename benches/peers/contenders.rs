@@ -1,12 +1,15 @@
 //! The layers under test, each around the same inner service.
 
 use std::convert::Infallible;
+use std::hint::black_box;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tower::{Layer, Service, ServiceBuilder};
-use tower_fair_admission::{Admission, FairAdmissionLayer, Policy, Ticket};
+use tower_fair_admission::{
+    Admission, FairAdmissionLayer, Policy, PolicyBuilder, TenantPolicy, Ticket,
+};
 
 /// A request is its tenant's id, 16 bytes long.
 #[derive(Clone, Copy)]
@@ -68,6 +71,19 @@ pub fn concurrency_limit(room: Room, inner: Inner) -> impl Contender {
     ServiceBuilder::new().concurrency_limit(room.limit).service(inner)
 }
 
+/// What slot time and deadlines cost before any fairness: one reading as a request arrives, and one
+/// as it ends.
+pub fn clocked(room: Room, inner: Inner) -> impl Contender {
+    fn read_clock<T>(value: T) -> T {
+        black_box(tokio::time::Instant::now());
+        value
+    }
+    ServiceBuilder::new()
+        .map_request(read_clock)
+        .map_response(read_clock)
+        .service(concurrency_limit(room, inner))
+}
+
 pub fn buffered(room: Room, inner: Inner) -> impl Contender {
     ServiceBuilder::new().buffer(room.waiters).concurrency_limit(room.limit).service(inner)
 }
@@ -89,14 +105,17 @@ pub fn firq(room: Room, inner: Inner) -> impl Contender {
 }
 
 /// The default policy, with its queue limits raised only where the waiters would not fit.
-pub fn admission(room: Room) -> Admission {
+fn policy(room: Room) -> PolicyBuilder {
     let policy = Policy::builder().capacity(room.limit);
-    let policy = if room.waiters > 1024 {
+    if room.waiters > 1024 {
         policy.queue_budget(room.waiters).max_queued_requests_per_tenant(room.waiters)
     } else {
         policy
-    };
-    Admission::new(policy.build().unwrap())
+    }
+}
+
+pub fn admission(room: Room) -> Admission {
+    Admission::new(policy(room).build().unwrap())
 }
 
 pub fn layered(admission: Admission, inner: Inner) -> impl Contender {
@@ -105,6 +124,12 @@ pub fn layered(admission: Admission, inner: Inner) -> impl Contender {
 
 pub fn fair(room: Room, inner: Inner) -> impl Contender {
     layered(admission(room), inner)
+}
+
+/// A policy that tells tenants apart must look each one up, even while nobody waits.
+pub fn fair_with_terms(room: Room, inner: Inner) -> impl Contender {
+    let policy = policy(room).tenant("tenant-000000000", TenantPolicy::new().weight(2.0));
+    layered(Admission::new(policy.build().unwrap()), inner)
 }
 
 pub fn with_prometheus<T>(make: impl FnOnce() -> T) -> T {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tower::ServiceExt;
 use tower_fair_admission::{Acquire, Admission, Policy, PolicyBuilder, TenantPolicy, Ticket};
 
-use crate::contenders::{Inner, Request, fair, layered, tenants};
+use crate::contenders::{Inner, Request, Room, concurrency_limit, fair, layered, tenants};
 use crate::load::{USUAL, runtime, saturate};
 use crate::table::{Sample, compare, per_request};
 
@@ -21,7 +21,7 @@ fn policy(waiters: usize) -> PolicyBuilder {
     Policy::builder().capacity(0).queue_budget(waiters)
 }
 
-fn is_pending(future: &mut Pin<Box<Acquire>>) -> bool {
+fn is_pending(future: &mut Pin<Box<impl Future>>) -> bool {
     future.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending()
 }
 
@@ -45,6 +45,20 @@ fn join_and_leave(size: usize, exit: fn(&Admission, Waiters, &[Request])) -> Sam
     let _entered = runtime.enter();
     let (admission, tenants) = (Admission::new(policy(size).build().unwrap()), tenants(2 * size));
     let round = || exit(&admission, fill(&admission, &tenants[..size]), &tenants[size..]);
+    round();
+    per_request(LARGE, || (0..LARGE / size).for_each(|_| round())).value.into()
+}
+
+/// As `join_and_leave`, for a queue that is one linked list, to show what cache misses alone cost.
+fn cancel_in_concurrency_limit(size: usize) -> Sample {
+    let service = concurrency_limit(Room { limit: 0, waiters: size }, Inner { yields: true });
+    let tenant = tenants(1)[0];
+    let round = || {
+        let mut waiters: Vec<_> =
+            (0..size).map(|_| Box::pin(service.clone().oneshot(tenant))).collect();
+        assert!(waiters.iter_mut().all(is_pending));
+        fastrand::Rng::with_seed(1).shuffle(&mut waiters);
+    };
     round();
     per_request(LARGE, || (0..LARGE / size).for_each(|_| round())).value.into()
 }
@@ -79,6 +93,15 @@ pub fn exits() {
             ],
         );
     }
+    compare(
+        "ConcurrencyLimit, cancelled in random order, by waiters",
+        "ns",
+        7,
+        vec![
+            ("100", Box::new(|| cancel_in_concurrency_limit(100))),
+            ("100,000", Box::new(|| cancel_in_concurrency_limit(LARGE))),
+        ],
+    );
 }
 
 pub fn refusal() {
@@ -148,6 +171,11 @@ pub fn stalls() {
             .unwrap();
         longest_stall(&admission, || admission.reconfigure(policy).unwrap())
     };
+    let find_it_full = || {
+        let admission = Admission::new(policy(LARGE).build().unwrap());
+        let _waiters = fill(&admission, &tenants);
+        longest_stall(&admission, || drop(admission.acquire(Ticket::new("newcomer"))))
+    };
     compare(
         "The longest wait for the lock, with 100,000 tenants waiting",
         "µs",
@@ -166,6 +194,7 @@ pub fn stalls() {
                 }),
             ),
             ("reconfigure, every weight changed", Box::new(reweigh_everyone)),
+            ("the first to find the queue full", Box::new(find_it_full)),
         ],
     );
 }

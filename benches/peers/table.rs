@@ -15,7 +15,7 @@ impl From<f64> for Sample {
     }
 }
 
-type Row<'a> = (&'a str, Box<dyn FnMut() -> Sample + 'a>);
+pub type Row<'a> = (&'a str, Box<dyn FnMut() -> Sample + 'a>);
 
 /// The nanoseconds and this thread's allocations for each of the `requests` that `work` makes.
 pub fn per_request(requests: usize, work: impl FnOnce()) -> Sample {
@@ -37,13 +37,13 @@ fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
 pub fn compare(title: &str, unit: &str, rounds: usize, mut rows: Vec<Row>) {
     let samples: Vec<Vec<Sample>> =
         (0..rounds).map(|_| rows.iter_mut().map(|(_, run)| run()).collect()).collect();
-    println!("\n{title}\n  {:34}{unit:>12}{:>10}{:>13}", "", "ratio", "allocations");
+    println!("\n{title}\n  {:36}{unit:>12}{:>10}{:>13}", "", "ratio", "allocations");
     for (row, (name, _)) in rows.iter().enumerate() {
         let value = median(samples.iter().map(|round| round[row].value)).unwrap();
         let ratio = median(samples.iter().map(|round| round[row].value / round[0].value)).unwrap();
         let allocations = median(samples.iter().filter_map(|round| round[row].allocations));
         println!(
-            "  {name:34}{value:12.1}{ratio:10.3}{:>13}",
+            "  {name:36}{value:12.1}{ratio:10.3}{:>13}",
             allocations.map_or(String::new(), |count| format!("{count:.2}"))
         );
     }

@@ -1,57 +1,103 @@
 //! axum's hello world on loopback under wrk: one thread for the server, and one for the load.
+//!
+//! The machine's speed drifts by more than a layer costs. So one run of wrk meets every app, and the
+//! server changes between them many times a second.
 
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
-use axum::{Router, http::HeaderName, routing::get};
+use axum::{Router, extract::Request, http::HeaderName, response::Response, routing::get};
+use futures::TryFutureExt;
+use http_body_util::BodyExt;
+use tower::{ServiceBuilder, ServiceExt, layer::util::Identity, service_fn};
 use tower_fair_admission::{FairAdmissionLayer, HeaderExtractor};
 
 use crate::contenders::{Room, admission, with_prometheus};
 use crate::load::runtime;
-use crate::table::{Sample, compare};
+use crate::table::{Row, Sample, compare};
 
-fn requests_per_second(app: Router) -> Sample {
-    let report = runtime(1).block_on(async {
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let url = format!("http://{}/", listener.local_addr().unwrap());
-        tokio::spawn(axum::serve(listener, app).into_future());
-        let wrk = move || {
-            Command::new("wrk")
-                .args(["-t1", "-c32", "-d1s", "-H", "x-tenant: tenant-000000001", &url])
-                .output()
-        };
-        String::from_utf8(tokio::task::spawn_blocking(wrk).await.unwrap().unwrap().stdout).unwrap()
-    });
-    assert!(!report.contains("Non-2xx"), "{report}");
-    let rate = report.lines().find_map(|line| line.strip_prefix("Requests/sec:")).expect(&report);
-    rate.trim().parse::<f64>().unwrap().into()
+const TURN: Duration = Duration::from_millis(20);
+const ROUNDS: usize = 501;
+
+fn bare() -> Router {
+    Router::new().route("/", get(async || "hello"))
+}
+
+fn layered() -> Router {
+    let tenants = HeaderExtractor::new(HeaderName::from_static("x-tenant"));
+    let admission = admission(Room { limit: 64, waiters: 1024 });
+    bare().layer(FairAdmissionLayer::new(admission, tenants).http())
+}
+
+/// What the layer owes to HTTP whatever it decides: an extension, and a body of its own.
+fn wrapping() -> Router {
+    let layers = ServiceBuilder::new()
+        .map_request(|mut request: Request| {
+            request.extensions_mut().insert([0_u64; 3]);
+            request
+        })
+        .map_response(|response: Response| response.map(|body| body.map_frame(|frame| frame)));
+    bare().layer(layers)
+}
+
+struct Switch {
+    apps: Vec<Router>,
+    current: AtomicUsize,
+    requests: AtomicUsize,
+}
+
+impl Switch {
+    async fn requests_per_second(&self, app: usize) -> Sample {
+        self.current.store(app, Relaxed);
+        self.requests.store(0, Relaxed);
+        let start = Instant::now();
+        tokio::time::sleep(TURN).await;
+        (self.requests.load(Relaxed) as f64 / start.elapsed().as_secs_f64()).into()
+    }
 }
 
 pub fn hello_world() {
     if Command::new("wrk").arg("--version").output().is_err() {
         return println!("\nThe axum table needs `wrk`, which is not installed.");
     }
-    let bare = || Router::new().route("/", get(async || "hello"));
-    let layered = || {
-        let tenants = HeaderExtractor::new(HeaderName::from_static("x-tenant"));
-        bare().layer(
-            FairAdmissionLayer::new(admission(Room { limit: 64, waiters: 1024 }), tenants).http(),
-        )
-    };
-    compare(
-        "axum hello world under wrk",
-        "requests/s",
-        15,
-        vec![
-            ("no layer", Box::new(|| requests_per_second(bare()))),
-            ("fair admission", Box::new(|| requests_per_second(layered()))),
-            (
-                "fair admission, with Prometheus",
-                Box::new(|| requests_per_second(with_prometheus(layered))),
-            ),
-            (
-                "a layer that does nothing",
-                Box::new(|| requests_per_second(bare().layer(tower::layer::util::Identity::new()))),
-            ),
-        ],
-    );
+    let (names, apps): (Vec<_>, Vec<_>) = [
+        ("no layer", bare()),
+        ("fair admission", layered()),
+        ("fair admission, with Prometheus", with_prometheus(layered)),
+        ("only an extension and a body", wrapping()),
+        ("a layer that does nothing", bare().layer(Identity::new())),
+        ("no layer again (the noise)", bare()),
+    ]
+    .into_iter()
+    // As `axum::serve` does, so that no route is built for each request.
+    .map(|(name, app)| (name, app.with_state(())))
+    .unzip();
+    let switch = Arc::new(Switch { apps, current: 0.into(), requests: 0.into() });
+
+    let runtime = runtime(1);
+    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let url = format!("http://{}/", listener.local_addr().unwrap());
+    let shared = switch.clone();
+    let service = service_fn(move |request: Request| {
+        shared.requests.fetch_add(1, Relaxed);
+        let app = shared.apps[shared.current.load(Relaxed)].clone();
+        app.oneshot(request).inspect_ok(|response| assert!(response.status().is_success()))
+    });
+    runtime
+        .spawn(axum::serve(listener, axum::ServiceExt::into_make_service(service)).into_future());
+
+    let mut wrk = Command::new("wrk")
+        .args(["-t1", "-c32", "-d120s", "-H", "x-tenant: tenant-000000001", &url])
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    let (runtime, switch) = (&runtime, &switch);
+    let rows = names.into_iter().enumerate().map(|(app, name)| -> Row {
+        (name, Box::new(move || runtime.block_on(switch.requests_per_second(app))))
+    });
+    compare("axum hello world under wrk", "requests/s", ROUNDS, rows.collect());
+    wrk.kill().unwrap();
+    wrk.wait().unwrap();
 }
