@@ -4,15 +4,18 @@
 mod support;
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::fmt::Write;
+use std::future::ready;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use allocation_counter::measure;
-use tower::{Layer, Service, service_fn};
+use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_fair_admission::{Charge, FairAdmissionLayer, Policy, Ticket};
 
-use crate::support::{admission, counts, paused_runtime, policy, poll_once};
+use crate::support::{admission, counts, paused_runtime, policy, poll_once, roomy};
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -73,7 +76,7 @@ fn one_shot_groups_are_forgotten_with_their_tenants() {
 fn allocations_in_steady_state(capacity: usize, tasks: usize) -> u64 {
     let inner = service_fn(async |_| {
         tokio::task::yield_now().await;
-        Ok::<_, std::convert::Infallible>(())
+        Ok::<_, Infallible>(())
     });
     let layer = FairAdmissionLayer::new(
         admission(Policy::builder().capacity(capacity)),
@@ -111,4 +114,58 @@ fn an_uncontended_request_allocates_nothing() {
 fn nor_does_a_request_that_waits() {
     assert_eq!(allocations_in_steady_state(8, 1000), 0);
     assert_eq!(allocations_in_steady_state(8, 100), 0);
+}
+
+/// The allocations of one more `request`, once everything has grown to size.
+fn allocations_of(mut request: impl FnMut()) -> u64 {
+    (0..200).for_each(|_| request());
+    measure(request).count_total
+}
+
+#[test]
+fn a_rejection_allocates_only_its_error() {
+    let layer = FairAdmissionLayer::new(admission(policy(0).queue_budget(0)), |tenant: &&str| {
+        Ticket::new(tenant)
+    });
+    let mut service = layer.layer(service_fn(|_| ready(Ok::<_, Infallible>(()))));
+    let rejected = || {
+        let outcome = poll_once(pin!(service.call("acme")));
+        assert!(matches!(outcome, std::task::Poll::Ready(Err(_))));
+    };
+    assert_eq!(allocations_of(rejected), 1);
+}
+
+#[cfg(feature = "http")]
+#[test]
+fn an_http_request_allocates_only_for_the_meter_in_its_extensions() {
+    use http::{Request, Response};
+
+    let admission = admission(policy(8));
+    let meter = admission.try_acquire(Ticket::new("acme")).unwrap().meter();
+    let by_hand = allocations_of(|| _ = Request::new(()).extensions_mut().insert(meter.clone()));
+
+    let layer = FairAdmissionLayer::new(admission, |_: &Request<()>| Ticket::new("acme")).http();
+    let mut service =
+        layer.layer(service_fn(|_| ready(Ok::<_, Infallible>(Response::new(String::new())))));
+    let served = || assert!(poll_once(pin!(service.call(Request::new(())))).is_ready());
+    assert_eq!(allocations_of(served), by_hand);
+}
+
+#[test]
+fn a_waiter_takes_under_240_bytes_with_its_future() {
+    const WAITERS: usize = 100_000;
+    let tenants: Vec<_> = (0..100).map(|n| format!("{n:016}")).collect();
+    let mut futures = Vec::with_capacity(WAITERS);
+    let memory = measure(|| {
+        let layer =
+            FairAdmissionLayer::new(admission(roomy(0)), |tenant: &&str| Ticket::new(tenant));
+        let service = layer.layer(service_fn(|_| ready(Ok::<_, Infallible>(()))));
+        for tenant in tenants.iter().cycle().take(WAITERS) {
+            let mut future = Box::pin(service.clone().oneshot(tenant.as_str()));
+            assert!(poll_once(future.as_mut()).is_pending());
+            futures.push(future);
+        }
+    });
+    let each = memory.bytes_current as usize / WAITERS;
+    assert!(each < 240, "{each} bytes");
 }

@@ -7,7 +7,7 @@ use super::recent::Period;
 /// While requests come this fast and nobody waits, one reading of the clock serves many.
 const BUSY_GAP: Duration = Duration::from_millis(1);
 /// Odd, so that the readings fall on arrivals and releases alike.
-const SKIPPED_READINGS: u8 = 63;
+pub(super) const SKIPPED_READINGS: u8 = 63;
 
 /// Nanoseconds since the partition was made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

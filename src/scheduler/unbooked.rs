@@ -13,7 +13,7 @@ use super::Scheduler;
 use super::event::{Claim, Event, Kind};
 use super::request::{Request, RequestId, RequestRef, Running, Stage};
 use super::store::Id;
-use super::time::Time;
+use super::time::{SKIPPED_READINGS, Time};
 use crate::name::Name;
 use crate::policy::Charge;
 use crate::ticket::Ticket;
@@ -33,6 +33,8 @@ pub(super) struct Unbooked {
     cells: Vec<Booking>,
     in_use: u64,
 }
+
+const _: () = assert!(SKIPPED_READINGS as u32 <= u64::BITS);
 
 impl Unbooked {
     #[inline]
