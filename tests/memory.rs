@@ -169,3 +169,18 @@ fn a_waiter_takes_under_240_bytes_with_its_future() {
     let each = memory.bytes_current as usize / WAITERS;
     assert!(each < 240, "{each} bytes");
 }
+
+#[test]
+fn waiting_to_be_drained_makes_no_request_allocate() {
+    let admission = admission(policy(1));
+    let mut permit = admission.try_acquire(Ticket::new("acme")).ok();
+    assert!(poll_once(pin!(admission.drained())).is_pending());
+    let hand_over = || {
+        let mut next = pin!(admission.acquire(Ticket::new("acme")));
+        assert!(poll_once(next.as_mut()).is_pending());
+        permit = None;
+        permit = futures::FutureExt::now_or_never(next).unwrap().ok();
+        assert!(permit.is_some());
+    };
+    assert_eq!(allocations_of(hand_over), 0);
+}

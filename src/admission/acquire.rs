@@ -86,8 +86,11 @@ impl Pending {
     #[inline]
     pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Result<&mut Permit, Box<Rejection>>> {
         let outcome = match &mut self.permit.hold {
-            Some(hold) if hold.phase == Phase::Uncollected => ready!(hold.collect(waker)),
-            Some(_) => Ok(()),
+            Some(hold) => match hold.phase {
+                Phase::Uncollected => ready!(hold.collect(waker)),
+                Phase::Unused | Phase::Unanswered | Phase::Answered => Ok(()),
+                Phase::Gone => panic!("future polled after completion"),
+            },
             None => self.rejection.take().map_or(Ok(()), Err),
         };
         Poll::Ready(outcome.map(|()| &mut self.permit))

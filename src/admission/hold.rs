@@ -1,7 +1,7 @@
 //! One holder's claim on a request in the scheduler, from its arrival until it lets go.
 //!
-//! It changes in place as the request moves on. Making a new value for each step cost a fifth of an
-//! uncontended request, because a copy of what has just been written stalls the processor.
+//! It changes in place as the request moves on. A new value for each step would make an uncontended
+//! request a third slower, because a copy of what has just been written stalls the processor.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -23,18 +23,18 @@ pub(super) struct Hold {
     is_timed: AtomicBool,
 }
 
-/// What letting go would mean now.
+/// How far the request has come, which decides what letting go of it means.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Phase {
-    /// The request is cancelled.
+    /// It is waiting, or does not know yet that it need not. Letting go cancels it.
     Uncollected,
-    /// It has its slot, but no work has begun: it is refunded.
+    /// It has its slot, and counts as having done no work. Letting go refunds it.
     Unused,
-    /// The slot is freed, and no answer came.
+    /// Letting go frees the slot, and tells a controller that no answer came.
     Unanswered,
-    /// The slot is freed.
+    /// Letting go frees the slot, and counts as the answer.
     Answered,
-    /// The scheduler has forgotten it.
+    /// The scheduler has forgotten it, and its index may be another's.
     Gone,
 }
 

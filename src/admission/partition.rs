@@ -152,8 +152,9 @@ impl Partition {
 
     fn unlock(&self, mut state: MutexGuard<'_, State>, events: &Events) {
         state.scheduler.end();
+        let drained = state.drain_is_awaited && state.scheduler.is_drained();
         match events.as_few() {
-            Some((few, wake)) if !state.drain_is_awaited => {
+            Some((few, wake)) if !drained => {
                 let waker = wake.and_then(|id| state.wakers.take(id));
                 let named_series = if few.is_empty() { None } else { state.named_series.clone() };
                 drop(state);
@@ -162,16 +163,20 @@ impl Partition {
                     waker.wake();
                 }
             }
-            _ => self.unlock_and_wake_all(state, events),
+            _ => self.unlock_and_wake_all(state, events, drained),
         }
     }
 
     #[cold]
-    fn unlock_and_wake_all(&self, mut state: MutexGuard<'_, State>, events: &Events) {
+    fn unlock_and_wake_all(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        events: &Events,
+        drained: bool,
+    ) {
         let wakers: Vec<_> =
             events.iter().filter_map(|event| state.wakers.take(event.wake?)).collect();
         let named_series = state.named_series.clone();
-        let drained = state.drain_is_awaited && state.scheduler.is_drained();
         state.drain_is_awaited &= !drained;
         drop(state);
 

@@ -28,7 +28,7 @@ use crate::scheduler::{Events, Outcome, RequestId, RequestRef, Scheduler, Starte
 /// ```
 #[must_use = "dropping a permit frees its slot"]
 pub struct Permit {
-    /// `None` for an exempt request.
+    /// `None` for an exempt request. Inside the crate, also for one that was turned away or has let go.
     pub(super) hold: Option<Hold>,
 }
 

@@ -4,7 +4,7 @@
 use loom::sync as primitives;
 #[cfg(not(test))]
 use std::sync as primitives;
-use std::sync::PoisonError;
+use std::sync::{PoisonError, TryLockError};
 
 pub(super) use primitives::MutexGuard;
 
@@ -22,7 +22,16 @@ impl<T> Mutex<T> {
 
     #[inline]
     pub(super) fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.try_lock().unwrap_or_else(|_| self.lock_after_backoff())
+        self.try_lock().unwrap_or_else(|| self.lock_after_backoff())
+    }
+
+    #[inline]
+    fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        match self.0.try_lock() {
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
     }
 
     /// A scheduler's state spans many cache lines, and each change of hands moves them to another
@@ -32,7 +41,7 @@ impl<T> Mutex<T> {
     fn lock_after_backoff(&self) -> MutexGuard<'_, T> {
         for &pauses in BACKOFF {
             (0..pauses).for_each(|_| std::hint::spin_loop());
-            if let Ok(guard) = self.0.try_lock() {
+            if let Some(guard) = self.try_lock() {
                 return guard;
             }
         }

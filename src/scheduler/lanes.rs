@@ -53,11 +53,11 @@ pub(super) struct Lane {
 impl Lane {
     /// Learns from a request that is still counted in `running`.
     pub(super) fn observe_hold(&mut self, micros: u64) {
-        let hold = micros as i64 as f64;
+        let hold = micros as f64;
         // The average spans two turnovers of the lane's slots, and one hold speaks for one slot.
         let span = f64::from(self.running) * hold.max(2.0 * self.typical_hold);
         self.typical_hold += (hold - self.typical_hold) * hold / span;
-        self.whole_typical_hold = self.typical_hold as i64 as u64;
+        self.whole_typical_hold = self.typical_hold as u64;
     }
 
     #[inline]

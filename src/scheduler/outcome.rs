@@ -58,13 +58,13 @@ impl Scheduler {
     #[inline]
     pub(crate) fn take_rejection(&mut self, id: RequestId) -> Option<(Verdict, Name)> {
         let Stage::Rejected { verdict, tenant } = self.requests[id].stage else { return None };
-        let name = std::mem::replace(&mut self.dismissed[tenant], Name::OTHER);
+        let name = self.dismissed[tenant].clone();
         self.dismissed.remove(tenant);
         self.requests.remove(id);
         Some((verdict, name))
     }
 
-    /// The owner gives up a request that it has not polled to an outcome.
+    /// The owner gives up a request whose slot or rejection it has not taken.
     pub(crate) fn cancel(&mut self, id: RequestId, out: &mut Events) {
         let Request { tenant, lane, .. } = self.requests[id];
         if let Some(from) = self.withdraw(id) {

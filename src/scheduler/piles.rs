@@ -1,7 +1,8 @@
 //! Keeps the backlog's piles in step with the flows.
 //!
 //! Only a full queue needs them, so entering and leaving the queue just marks the flow, and the
-//! marked flows are counted before a victim is chosen.
+//! marked flows are counted before a victim is chosen. That costs no more than counting each change
+//! would have, but it comes all at once.
 
 use super::Scheduler;
 use super::backlog::PileId;
@@ -45,8 +46,8 @@ impl Scheduler {
         let Flow { tenant, lane, group, .. } = self.tree[flow];
         self.pile_of(tenant, lane.class(), group).unwrap_or_else(|| {
             let group = group.map(|group| self.group_pile(group, lane.class()));
-            let owner = &self.tenants.items[tenant];
-            let weight = self.tenant_weight(&owner.name, owner.standing, None);
+            let standing = self.standing(tenant);
+            let weight = self.tenant_weight(&self.tenants.items[tenant].name, standing, None);
             self.backlog.open(tenant, lane.class(), group, weight)
         })
     }

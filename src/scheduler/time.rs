@@ -29,7 +29,7 @@ impl Time {
 
     #[inline]
     pub(super) fn seconds_since(self, earlier: Self) -> f32 {
-        self.0.saturating_sub(earlier.0) as i64 as f32 * 1e-9
+        self.0.saturating_sub(earlier.0) as i64 as f32 / 1e9
     }
 
     /// How many whole periods of `seconds` have passed.

@@ -3,7 +3,7 @@
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::task::{Context, Wake, Waker};
+use std::task::{Context, RawWaker, RawWakerVTable, Wake, Waker};
 use std::time::Duration;
 
 use tokio::time::sleep;
@@ -204,4 +204,23 @@ fn handles_print_as_their_type_and_never_show_a_tenant() {
     let text = format!("{admission:?} {permit:?} {meter:?} {:?} {waiting:?}", meter.guard());
     let types = ["Admission {", "Permit {", "Meter {", "SlotGuard {", "Acquire {"];
     assert!(types.iter().all(|name| text.contains(name)) && !text.contains("secret"), "{text}");
+}
+
+/// Cloning a waker is the only code of the user's that runs under the lock.
+#[test]
+fn a_panic_under_the_lock_leaves_the_partition_usable() {
+    static FAULTY: RawWakerVTable = RawWakerVTable::new(|_| panic!("clone"), drop, drop, drop);
+    // SAFETY: no function of the table reads the pointer.
+    let waker = unsafe { Waker::from_raw(RawWaker::new(std::ptr::null(), &FAULTY)) };
+
+    let mut line = Line::blocked(policy(1));
+    let waiter = Box::pin(line.admission.acquire(Ticket::new("faulty")));
+    let poll = std::panic::AssertUnwindSafe(|| {
+        let mut waiter = waiter;
+        waiter.as_mut().poll(&mut Context::from_waker(&waker))
+    });
+    assert!(std::panic::catch_unwind(poll).is_err());
+    line.send(1, Ticket::new("next"));
+    assert_eq!(line.serve(1), ["next"]);
+    assert_eq!(counts(&line.admission), (1, 0));
 }

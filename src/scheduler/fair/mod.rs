@@ -52,6 +52,7 @@ struct Turn {
 impl Key for Turn {
     const LAST: Self = Self { key: Virtual::MAX, order: u64::MAX };
 
+    /// `<=` means `==` where it stands, and takes fewer instructions.
     #[inline]
     fn precedes(&self, other: &Self) -> bool {
         self.key < other.key || (self.key <= other.key && self.order < other.order)
