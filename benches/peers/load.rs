@@ -109,10 +109,11 @@ pub fn saturate<S: Contender>(crowd: Crowd, make: fn(Room, Inner) -> S, fewer: u
     };
     run(3 * crowd.tasks);
     let sample = per_request(requests, || run(requests));
-    assert!(
-        served.iter().all(|served| served.load(Relaxed) == 1),
-        "a task was rejected, or never served"
-    );
+    // If the system stalls a thread early on, the tenants that held the slots owe that time, and it
+    // can be their share of a whole run. So they get a few more runs to pay it off.
+    let all_served = || served.iter().all(|served| served.load(Relaxed) == 1);
+    (0..10).take_while(|_| !all_served()).for_each(|_| run(requests));
+    assert!(all_served(), "a task was rejected, or never served");
     Sample { allocations: sample.allocations.filter(|_| crowd.workers == 1), ..sample }
 }
 
