@@ -1,8 +1,7 @@
 //! Keeps the backlog's piles in step with the flows.
 //!
 //! Only a full queue needs them, so entering and leaving the queue just marks the flow, and the
-//! marked flows are counted before a victim is chosen. That costs no more than counting each change
-//! would have, but it comes all at once.
+//! marked flows are counted before a victim is chosen.
 
 use super::Scheduler;
 use super::backlog::PileId;
@@ -10,7 +9,27 @@ use super::flows::{Flow, FlowId, GroupId};
 use super::tenants::TenantId;
 use crate::ticket::Class;
 
+/// Bounds the work that one arrival can meet. Further flows are counted as they change.
+const MAX_UNCOUNTED: usize = if cfg!(test) { 4 } else { 1024 };
+
 impl Scheduler {
+    /// Call when the length of a flow's queue has changed.
+    #[inline]
+    pub(super) fn note_backlog(&mut self, flow: FlowId) {
+        if !self.uncounted.contains(flow) {
+            self.mark_or_count(flow);
+        }
+    }
+
+    #[inline(never)]
+    fn mark_or_count(&mut self, flow: FlowId) {
+        if self.uncounted.len() < MAX_UNCOUNTED {
+            self.uncounted.add(flow);
+        } else {
+            self.count_flow(flow);
+        }
+    }
+
     pub(super) fn count_backlog(&mut self) {
         while let Some(flow) = self.uncounted.pop() {
             if self.tree.has_leaf(flow) {

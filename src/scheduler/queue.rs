@@ -24,13 +24,13 @@ impl Scheduler {
         self.waiting_tenants += usize::from(tenant.queued == 0);
         tenant.queued += 1;
         self.lanes[lane].arrivals.push_back(arrival);
-        self.uncounted.mark(flow);
         let Flow { queue, queued, arrivals, .. } = &mut self.tree[flow];
         queue.push(&mut self.requests, Request::in_flow, id);
         (*queued, *arrivals) = (*queued + 1, *arrivals + 1);
         if *queued == 1 || self.has_options {
             self.reconsider_flow(flow);
         }
+        self.note_backlog(flow);
     }
 
     /// The caller gives the request its next stage.
@@ -43,7 +43,6 @@ impl Scheduler {
         let owner = &mut self.tenants.items[tenant];
         owner.queued -= 1;
         self.waiting_tenants -= usize::from(owner.queued == 0);
-        self.uncounted.mark(flow);
         let Flow { queue, queued, arrivals, .. } = &mut self.tree[flow];
         *queued -= 1;
         let retired = match exit {
@@ -56,6 +55,7 @@ impl Scheduler {
         if *arrivals == 0 {
             self.reconsider_flow(flow);
         }
+        self.note_backlog(flow);
         if exit == Exit::Unserved {
             self.touch(tenant);
             self.enter_idle(tenant);

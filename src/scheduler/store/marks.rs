@@ -11,13 +11,16 @@ pub(crate) struct Marks<T> {
 
 impl<T> Marks<T> {
     #[inline]
-    pub(crate) fn mark(&mut self, id: Id<T>) {
-        if self.is_marked.get(id.index()) != Some(&true) {
-            self.add(id);
-        }
+    pub(crate) fn contains(&self, id: Id<T>) -> bool {
+        self.is_marked.get(id.index()) == Some(&true)
     }
 
-    fn add(&mut self, id: Id<T>) {
+    pub(crate) fn len(&self) -> usize {
+        self.ids.len()
+    }
+
+    /// The item must not be marked yet.
+    pub(crate) fn add(&mut self, id: Id<T>) {
         self.is_marked.resize(self.is_marked.len().max(id.index() + 1), false);
         self.is_marked[id.index()] = true;
         self.ids.push(id);
