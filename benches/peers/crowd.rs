@@ -171,11 +171,6 @@ pub fn stalls() {
             .unwrap();
         longest_stall(&admission, || admission.reconfigure(policy).unwrap())
     };
-    let find_it_full = || {
-        let admission = Admission::new(policy(LARGE).build().unwrap());
-        let _waiters = fill(&admission, &tenants);
-        longest_stall(&admission, || drop(admission.acquire(Ticket::new("newcomer"))))
-    };
     compare(
         "The longest wait for the lock, with 100,000 tenants waiting",
         "µs",
@@ -194,7 +189,6 @@ pub fn stalls() {
                 }),
             ),
             ("reconfigure, every weight changed", Box::new(reweigh_everyone)),
-            ("the first to find the queue full", Box::new(find_it_full)),
         ],
     );
 }

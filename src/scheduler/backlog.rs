@@ -8,7 +8,7 @@ use crate::weight::Weight;
 pub(super) type PileId = Id<Pile>;
 
 /// Requests per weight. The greatest comes first.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Height(f32);
 
 impl Height {
@@ -49,6 +49,8 @@ pub(super) struct Claimant {
     pub(super) weight: Weight,
 }
 
+/// A pile's key among its rivals is an upper bound, lowered only when a victim is needed, so that
+/// dispatch does no work here.
 #[derive(Default)]
 pub(super) struct Backlog {
     piles: Arena<Pile>,
@@ -103,31 +105,57 @@ impl Backlog {
         }
     }
 
-    /// One of the pile's flows has `now` requests, where it had `before`.
-    pub(super) fn recount(&mut self, id: PileId, before: u32, now: u32) {
-        self.piles[id].queued = self.piles[id].queued - before + now;
-        self.rank(id);
-        if let Some(group) = self.piles[id].group {
-            self.recount(group, before, now);
+    #[inline]
+    pub(super) fn add(&mut self, id: PileId) {
+        let mut next = Some(id);
+        while let Some(id) = next {
+            self.piles[id].queued += 1;
+            next = self.piles[id].group;
+            self.raise(id);
+        }
+    }
+
+    #[inline]
+    pub(super) fn subtract(&mut self, id: PileId) {
+        let mut next = Some(id);
+        while let Some(id) = next {
+            let pile = &mut self.piles[id];
+            pile.queued -= 1;
+            let Pile { queued, class, group, .. } = *pile;
+            if let Some(seat) = pile.seat.take_if(|_| queued == 0) {
+                self.rivals(class, group).remove(seat);
+            }
+            next = group;
         }
     }
 
     pub(super) fn set_weight(&mut self, id: PileId, weight: Weight) {
         self.piles[id].weight = weight;
-        self.rank(id);
+        if self.piles[id].queued > 0 {
+            self.raise(id);
+        }
     }
 
-    fn rank(&mut self, id: PileId) {
+    #[inline(always)]
+    fn raise(&mut self, id: PileId) {
         let Pile { queued, weight, class, group, seat, .. } = self.piles[id];
-        let rivals = self.rivals(class, group);
-        match (seat, queued) {
-            (None, 0) => {}
-            (None, 1..) => self.piles[id].seat = Some(rivals.push(id, Height::of(queued, weight))),
-            (Some(seat), 1..) => rivals.update(seat, Height::of(queued, weight)),
-            (Some(seat), 0) => {
-                rivals.remove(seat);
-                self.piles[id].seat = None;
+        let (rivals, height) = (self.rivals(class, group), Height::of(queued, weight));
+        match seat {
+            None => self.piles[id].seat = Some(rivals.push(id, height)),
+            Some(seat) if height.precedes(&rivals.key(seat)) => rivals.update(seat, height),
+            Some(_) => {}
+        }
+    }
+
+    fn tallest(&mut self, class: Class, group: Option<PileId>) -> Option<(Height, PileId)> {
+        loop {
+            let (bound, id) = self.rivals(class, group).first()?;
+            let Pile { queued, weight, seat, .. } = self.piles[id];
+            let actual = Height::of(queued, weight);
+            if actual == bound {
+                return Some((actual, id));
             }
+            self.rivals(class, group).update(seat?, actual);
         }
     }
 
@@ -136,7 +164,7 @@ impl Backlog {
         match self.piles[id].owner {
             Owner::Tenant(tenant) => Some((tenant, id)),
             Owner::Group(_) => {
-                let (_, member) = self.rivals(self.piles[id].class, Some(id)).first()?;
+                let (_, member) = self.tallest(self.piles[id].class, Some(id))?;
                 self.descend(member)
             }
         }
@@ -144,7 +172,7 @@ impl Backlog {
 
     /// The group, then tenant, with the most waiting per weight in a class.
     pub(super) fn victim(&mut self, class: Class) -> Option<(TenantId, PileId)> {
-        let (_, id) = self.rivals(class, None).first()?;
+        let (_, id) = self.tallest(class, None)?;
         self.descend(id)
     }
 
@@ -172,7 +200,7 @@ impl Backlog {
         claimant: Claimant,
     ) -> Option<PileId> {
         let queued = claimant.pile.map_or(0, |pile| self.piles[pile].queued);
-        let (tallest, id) = self.rivals(class, within).first()?;
+        let (tallest, id) = self.tallest(class, within)?;
         tallest.precedes(&Height::of(queued + 1, claimant.weight)).then_some(id)
     }
 }

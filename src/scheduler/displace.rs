@@ -52,7 +52,6 @@ impl Scheduler {
     }
 
     fn victim(&mut self, ticket: &Ticket, placement: &Placement) -> Option<RequestId> {
-        self.count_backlog();
         let own = placement.lane.class();
         let floor = self.limits.queue_budget / 10;
         let is_under_floor = self.classes[own].queued < floor;

@@ -27,9 +27,7 @@ pub(super) struct Flow {
     pub(super) queued: u32,
     /// How many of its lane's arrival times it accounts for: fewer than `queued` once a cap has held it back.
     pub(super) arrivals: u32,
-    /// What `queued` was when the backlog last counted it.
-    pub(super) counted: u32,
-    /// Set exactly while `counted` is not zero. Flows that differ only in profile share one.
+    /// Set exactly while the queue has requests. Flows that differ only in profile share one.
     pub(super) pile: Option<PileId>,
 }
 
@@ -104,7 +102,6 @@ impl Scheduler {
             queue: List::default(),
             queued: 0,
             arrivals: 0,
-            counted: 0,
             pile: None,
         };
         let id = self.tree.add_leaf(level, weight, flow);
@@ -149,7 +146,6 @@ impl Scheduler {
 
     /// Removes a flow that has no request, and its group if nothing else is in that.
     pub(super) fn remove_flow(&mut self, id: FlowId) {
-        self.count_flow(id);
         let Flow { tenant, lane, group, next, .. } = self.tree[id];
         let previous = self.flows(tenant).take_while(|&flow| flow != id).last();
         match previous {

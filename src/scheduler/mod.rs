@@ -22,7 +22,6 @@ mod lanes;
 mod model;
 mod outcome;
 mod overrides;
-mod piles;
 mod portions;
 mod queue;
 mod recent;
@@ -52,13 +51,13 @@ pub(crate) use time::Time;
 use self::backlog::Backlog;
 use self::deadlines::Deadlines;
 use self::dispatch::Promotions;
-use self::fair::{Node, Tariff, Tree};
+use self::fair::{Tariff, Tree};
 use self::flows::{Flow, Group};
 use self::lanes::{LaneKey, Lanes};
 use self::overrides::Overrides;
 use self::recent::Rejections;
 use self::request::Request;
-use self::store::{Arena, List, Marks, Table};
+use self::store::{Arena, List, Table};
 use self::tenants::Tenant;
 use self::time::Clock;
 use self::unbooked::Unbooked;
@@ -114,8 +113,6 @@ pub(crate) struct Scheduler {
     lanes: Lanes,
     tree: Tree<Flow>,
     backlog: Backlog,
-    /// The flows whose piles in the backlog may be out of date.
-    uncounted: Marks<Node<Flow>>,
     rejections: Rejections,
     turned_away: Option<NameMap<TenantReport>>,
     jitter: fastrand::Rng,
@@ -154,7 +151,6 @@ impl Scheduler {
             lanes: Lanes::new(&rules, &mut tree),
             tree,
             backlog: Backlog::default(),
-            uncounted: Marks::default(),
             rejections: Rejections::default(),
             turned_away: None,
             // Clients see the jitter, so it gets only a part of the secret.

@@ -180,11 +180,6 @@ impl<T> Tree<T> {
         self.levels[level].branch
     }
 
-    /// Whether an id that may be stale is a leaf's.
-    pub(super) fn has_leaf(&self, id: Id<Node<T>>) -> bool {
-        self.nodes.get(id).is_some_and(|node| matches!(node.role, Role::Leaf(_)))
-    }
-
     pub(super) fn is_running(&self, id: Id<Node<T>>) -> bool {
         self.nodes[id].share.running > 0
     }

@@ -154,8 +154,6 @@ impl Run {
                 let (rules, limits) = setup.build(self.charge);
                 reference.reconfigure(rules.clone(), limits.clone());
                 scheduler.reconfigure(rules, limits, self.now);
-                // As an arrival would that finds the queue full before the new weights are applied.
-                scheduler.count_backlog();
                 let mut cursor = Cursor::default();
                 while scheduler.reweigh_step(&mut cursor) {}
                 scheduler.set_adaptive_ceiling(reference.adaptive_ceiling, events);

@@ -2,13 +2,11 @@
 
 mod arena;
 mod list;
-mod marks;
 mod table;
 mod tournament;
 
 pub(super) use arena::Arena;
 pub(crate) use arena::Id;
 pub(super) use list::{Links, List};
-pub(super) use marks::Marks;
 pub(super) use table::{NameHash, Table};
 pub(super) use tournament::{Key, Seat, Tournament};

@@ -50,6 +50,11 @@ impl<K: Key, T> Tournament<K, T> {
         self.entries.is_empty()
     }
 
+    #[inline]
+    pub(crate) fn key(&self, seat: Seat) -> K {
+        self.entries[seat.index()].0
+    }
+
     pub(crate) fn push(&mut self, id: Id<T>, key: K) -> Seat {
         let seat = self.vacant.pop().unwrap_or_else(|| self.grow());
         self.entries[seat.index()].1 = id;
@@ -83,6 +88,7 @@ impl<K: Key, T> Tournament<K, T> {
             let rival = winners[round ^ 1];
             let rival_key = &entries[rival as usize].0;
             round /= 2;
+            // A tie keeps the winner near the last change, so that equals are served from warm memory.
             if rival_key.precedes(best) {
                 if winners[round] == rival {
                     break;
@@ -157,6 +163,7 @@ mod tests {
                 tournament.update(seat, key);
             } else {
                 let (id, seat) = seated.swap_remove(rng.usize(..seated.len()));
+                assert_eq!(tournament.key(seat), keys[id]);
                 keys.remove(id);
                 tournament.remove(seat);
             }
