@@ -11,6 +11,7 @@ mod policy;
 mod queueing;
 mod reconfigure;
 mod revocation;
+mod spare_slots;
 #[path = "../support/mod.rs"]
 mod support;
 mod telemetry;
