@@ -71,6 +71,7 @@ mod scheduler;
 mod status;
 mod telemetry;
 mod ticket;
+mod unwind;
 mod weight;
 
 pub use crate::admission::{

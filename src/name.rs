@@ -88,6 +88,17 @@ impl Name {
         }
     }
 
+    /// It allocates only for a name that is long or not ASCII.
+    pub(crate) fn to_lowercase(&self) -> Self {
+        match self {
+            // The last byte is the length, which is below every letter.
+            Self::Inline(Inline(bytes)) if bytes.is_ascii() => {
+                Self::Inline(Inline(bytes.map(|byte| byte.to_ascii_lowercase())))
+            }
+            _ => Self::new(&self.as_str().to_lowercase()),
+        }
+    }
+
     pub(crate) fn as_str(&self) -> &str {
         std::str::from_utf8(self.as_bytes()).unwrap_or("other")
     }

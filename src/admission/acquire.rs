@@ -3,16 +3,15 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
+use tokio::task::coop;
 
-use super::hold::{Hold, Phase};
-use super::partition::{Partition, State};
+use super::partition::Partition;
 use super::permit::Permit;
-use super::sync::MutexGuard;
-use crate::rejection::{Reason, Rejection, Verdict};
-use crate::scheduler::RequestRef;
+use super::request::{Phase, RequestHandle};
+use crate::rejection::Rejection;
 use crate::ticket::Ticket;
 
 pin_project! {
@@ -43,7 +42,7 @@ impl Future for Acquire {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let slot = self.project().pending;
         let pending = slot.as_mut().expect("`Acquire` polled after completion");
-        let outcome = ready!(pending.poll(cx.waker())).map(Permit::hand_over);
+        let outcome = ready!(pending.poll(cx)).map(Permit::hand_over);
         *slot = None;
         Poll::Ready(outcome.map_err(|rejection| *rejection))
     }
@@ -59,19 +58,19 @@ impl fmt::Debug for Acquire {
 pub(crate) struct Pending {
     /// It is no use to anybody until `poll` has returned it.
     permit: Permit,
-    /// Set if it was turned away on arrival. Boxed, which keeps every future small.
+    /// It is boxed, which keeps every future small.
     rejection: Option<Box<Rejection>>,
 }
 
 impl Pending {
-    #[inline(always)]
+    #[inline]
     pub(super) fn enter(partition: Arc<Partition>, ticket: &Ticket) -> Self {
         match partition.arrive(ticket) {
             Ok(request) => Self {
-                permit: Permit::of(Hold::new(partition, request, Phase::Uncollected)),
+                permit: Permit::of(RequestHandle::new(partition, request, Phase::Uncollected)),
                 rejection: None,
             },
-            Err(verdict) => Self::unheld(Some(partition.turn_away(verdict, ticket))),
+            Err(verdict) => Self::unheld(Some(partition.rejection(verdict, ticket.tenant.clone()))),
         }
     }
 
@@ -84,47 +83,34 @@ impl Pending {
     /// The permit, which refunds the request if it is dropped before `begin_work` or `hand_over`.
     /// It may be called again after `Ok`, but not after `Err`.
     #[inline]
-    pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Result<&mut Permit, Box<Rejection>>> {
-        let outcome = match &mut self.permit.hold {
-            Some(hold) => match hold.phase {
-                Phase::Uncollected => ready!(hold.collect(waker)),
-                Phase::Unused | Phase::Unanswered | Phase::Answered => Ok(()),
-                Phase::Gone => panic!("future polled after completion"),
-            },
-            None => self.rejection.take().map_or(Ok(()), Err),
-        };
-        Poll::Ready(outcome.map(|()| &mut self.permit))
+    pub(crate) fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<&mut Permit, Box<Rejection>>> {
+        match self.permit.handle.as_mut().map(|handle| (handle.phase, handle)) {
+            Some((Phase::Uncollected, handle)) => {
+                self.rejection = ready!(handle.collect(cx.waker())).err()
+            }
+            Some((Phase::Gone, _)) => {
+                assert!(self.rejection.is_some(), "future polled after completion")
+            }
+            Some((Phase::Unanswered, _)) => return Poll::Ready(Ok(&mut self.permit)),
+            _ => {}
+        }
+        // The outcome is taken first, so that a grant cannot expire while its task yields.
+        ready!(cooperate(cx));
+        Poll::Ready(self.rejection.take().map_or(Ok(&mut self.permit), Err))
     }
 }
 
-impl Partition {
-    fn arrive(&self, ticket: &Ticket) -> Result<RequestRef, Verdict> {
-        let mut state = self.lock();
-        let Some((request, event)) = state.scheduler.arrive_unbooked(ticket) else {
-            return self.arrive_booked(state, ticket);
-        };
-        self.unlock_after(state, event);
-        Ok(request)
+/// Spends a unit of tokio's cooperative budget, so that a loop of requests that never wait still yields.
+///
+/// A waker without data belongs to no task. Its caller, such as `now_or_never`, would take a yield to
+/// mean that the request has to wait.
+#[inline]
+fn cooperate(cx: &mut Context<'_>) -> Poll<()> {
+    if !cx.waker().data().is_null() {
+        ready!(coop::poll_proceed(cx)).made_progress();
     }
-
-    #[inline(never)]
-    fn arrive_booked(
-        &self,
-        state: MutexGuard<'_, State>,
-        ticket: &Ticket,
-    ) -> Result<RequestRef, Verdict> {
-        self.go_on(state, |state, events| {
-            state.scheduler.begin_at(self.now(), events);
-            state.scheduler.arrive(ticket, events)
-        })
-    }
-
-    pub(super) fn refuse(&self, ticket: &Ticket, reason: Reason) -> Box<Rejection> {
-        let verdict = self.operate(|state, events| state.scheduler.refuse(ticket, reason, events));
-        self.turn_away(verdict, ticket)
-    }
-
-    pub(super) fn turn_away(&self, verdict: Verdict, ticket: &Ticket) -> Box<Rejection> {
-        Box::new(self.rejection(verdict, ticket.tenant.clone()))
-    }
+    Poll::Ready(())
 }

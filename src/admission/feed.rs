@@ -1,27 +1,34 @@
 //! The task that watches the capacity feed, and what a revision means for a partition.
 
-use std::sync::Arc;
-
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout_at};
 
-use super::partition::Partition;
-use super::roster::Roster;
-use super::sync;
 use crate::name::Name;
 use crate::policy::Fallback;
 use crate::revision::{CapacityRevision, FeedState, Published};
-use crate::telemetry::log;
+use crate::telemetry::{PartitionSeries, log};
 
-/// The latest word from the feed.
+/// The latest that the feed has said.
 pub(super) struct Feed {
     pub(super) revision: CapacityRevision,
     pub(super) ended: bool,
 }
 
+pub(super) enum Update {
+    Revision(CapacityRevision),
+    Ended,
+}
+
 impl Feed {
+    pub(super) fn apply(&mut self, update: Update) {
+        match update {
+            Update::Revision(revision) => self.revision = revision,
+            Update::Ended => self.ended = true,
+        }
+    }
+
     fn lookup(&self, partition: &Name, now: Instant) -> (FeedState, Option<Published>) {
         let entry = self.revision.ceilings.get(partition).copied();
         let state = match entry {
@@ -40,12 +47,45 @@ pub(super) struct Following {
     /// `None` without a feed.
     pub(super) state: Option<FeedState>,
     pub(super) last: Option<Published>,
-    /// Lapsed, and not merely on a feed whose publishers have yet to begin.
+    /// Whether the ceiling has lapsed. It has not while the publishers have yet to begin.
     is_cause_for_warning: bool,
 }
 
 impl Following {
-    fn ceiling(&self, fallback: Fallback) -> Option<usize> {
+    pub(super) fn update(self, feed: Option<&Feed>, partition: &Name, now: Instant) -> Self {
+        let (state, entry) = feed.map(|feed| feed.lookup(partition, now)).unzip();
+        let next = Self { state, last: entry.flatten().or(self.last), ..self };
+        let has_begun = next.last.is_some()
+            || feed.is_some_and(|feed| feed.ended || !feed.revision.ceilings.is_empty());
+        Self {
+            is_cause_for_warning: next.is_lapsed() && (has_begun || self.is_cause_for_warning),
+            ..next
+        }
+    }
+
+    /// Sets the gauges and writes the logs for what differs from `before`.
+    pub(super) fn report_change(
+        &self,
+        before: &Self,
+        partition: &Name,
+        ceiling: usize,
+        series: &PartitionSeries,
+        now: Instant,
+    ) {
+        if let Some(last) = self.last.filter(|&last| Some(last) != before.last) {
+            series.set_adaptive_ceiling(last.ceiling, now.saturating_duration_since(last.at));
+        }
+        if self.state != before.state {
+            series.set_lapsed(self.is_lapsed());
+        }
+        match (self.state, before.is_cause_for_warning, self.is_cause_for_warning) {
+            (Some(state), false, true) => log::ceiling_lapsed(partition, state, ceiling),
+            (_, true, false) => log::ceiling_restored(partition, ceiling),
+            _ => {}
+        }
+    }
+
+    pub(super) fn ceiling(&self, fallback: Fallback) -> Option<usize> {
         match (self.state?, fallback) {
             (FeedState::Live, _) | (_, Fallback::KeepLast) => self.last.map(|last| last.ceiling),
             (_, Fallback::Capacity) => None,
@@ -58,48 +98,10 @@ impl Following {
     }
 }
 
-impl Partition {
-    /// Works out the ceiling afresh. Callers hold the roster's feed, so gauges are set in order.
-    pub(super) fn follow(&self, feed: Option<&Feed>) {
-        let now = sync::now();
-        let (state, entry) = feed.map(|feed| feed.lookup(&self.name, now)).unzip();
-        let (before, after, capacity, old_ceiling, ceiling) = self.locked(|locked, events| {
-            let scheduler = &mut locked.scheduler;
-            let (before, old_ceiling) = (locked.following, scheduler.ceiling());
-            let mut after = Following { state, last: entry.flatten().or(before.last), ..before };
-            let has_begun = after.last.is_some()
-                || feed.is_some_and(|feed| feed.ended || !feed.revision.ceilings.is_empty());
-            after.is_cause_for_warning =
-                after.is_lapsed() && (has_begun || before.is_cause_for_warning);
-            locked.following = after;
-            scheduler.begin_at(self.now(), events);
-            scheduler.set_adaptive_ceiling(after.ceiling(scheduler.limits().fallback), events);
-            (before, after, scheduler.limits().capacity, old_ceiling, scheduler.ceiling())
-        });
-
-        self.series.set_ceiling(capacity, ceiling);
-        if ceiling != old_ceiling {
-            log::ceiling_changed(&self.name, ceiling);
-        }
-        if let Some(last) = after.last.filter(|&last| Some(last) != before.last) {
-            self.series.set_adaptive_ceiling(last.ceiling, now.saturating_duration_since(last.at));
-        }
-        if state != before.state {
-            self.series.set_lapsed(after.is_lapsed());
-        }
-        match (state, before.is_cause_for_warning, after.is_cause_for_warning) {
-            (Some(state), false, true) => log::ceiling_lapsed(&self.name, state, ceiling),
-            (_, true, false) => log::ceiling_restored(&self.name, ceiling),
-            _ => {}
-        }
-    }
-}
-
 /// Ends the watching task when the last handle, future and permit have let go of it.
 pub(super) struct Watcher {
     task: AbortHandle,
-    /// To tell the channel from others.
-    #[cfg(feature = "fleet")]
+    /// It is kept to tell the channel from others.
     pub(super) feed: watch::Receiver<CapacityRevision>,
 }
 
@@ -107,12 +109,10 @@ impl Watcher {
     /// Only a revision or an expiry wakes the task: it shares nothing with requests but the lock.
     pub(super) fn spawn(
         runtime: &Handle,
-        roster: Arc<Roster>,
         mut feed: watch::Receiver<CapacityRevision>,
+        apply: impl Fn(Update) + Send + 'static,
     ) -> Self {
-        let roster = EndsFeed(roster);
-        #[cfg(feature = "fleet")]
-        let kept = feed.clone();
+        let (listener, kept) = (Listener(apply), feed.clone());
         let task = runtime.spawn(async move {
             loop {
                 // Read before the revision is applied, so that no expiry falls between the two.
@@ -120,7 +120,7 @@ impl Watcher {
                 let revision = feed.borrow_and_update().clone();
                 let expiries = revision.ceilings.values().filter_map(|entry| entry.expiry);
                 let next_expiry = expiries.filter(|&expiry| expiry > now).min();
-                roster.0.update_feed(|latest| latest.revision = revision);
+                listener.tell(Update::Revision(revision));
                 let changed = match next_expiry {
                     Some(expiry) => timeout_at(expiry, feed.changed()).await.unwrap_or(Ok(())),
                     None => feed.changed().await,
@@ -130,11 +130,7 @@ impl Watcher {
                 }
             }
         });
-        Self {
-            task: task.abort_handle(),
-            #[cfg(feature = "fleet")]
-            feed: kept,
-        }
+        Self { task: task.abort_handle(), feed: kept }
     }
 }
 
@@ -145,10 +141,16 @@ impl Drop for Watcher {
 }
 
 /// However the task ends, no ceiling must stay in force that nobody is left to expire.
-struct EndsFeed(Arc<Roster>);
+struct Listener<F: Fn(Update)>(F);
 
-impl Drop for EndsFeed {
+impl<F: Fn(Update)> Listener<F> {
+    fn tell(&self, update: Update) {
+        self.0(update);
+    }
+}
+
+impl<F: Fn(Update)> Drop for Listener<F> {
     fn drop(&mut self) {
-        self.0.update_feed(|latest| latest.ended = true);
+        self.tell(Update::Ended);
     }
 }

@@ -1,24 +1,20 @@
 //! The handle that users hold, and the async shell around each partition's scheduler.
 
 mod acquire;
-mod census;
-mod fair_shares;
 mod feed;
-#[cfg(feature = "fleet")]
-mod fleet_tap;
-mod hold;
+mod handle;
+mod latency;
 mod partition;
 mod permit;
 #[cfg(test)]
 mod races;
-mod revocation;
-mod roster;
+mod registry;
+mod request;
 mod routes;
 mod snapshot;
-mod stopwatch;
 mod sync;
-mod tap;
 mod timer;
+mod waiters;
 
 use std::fmt;
 use std::sync::Arc;
@@ -30,20 +26,20 @@ use tokio::sync::watch;
 pub use self::acquire::Acquire;
 pub(crate) use self::acquire::Pending;
 use self::feed::{Feed, Watcher};
+pub(crate) use self::handle::{Levels, PartitionHandle};
+pub(crate) use self::latency::Timings;
 use self::partition::Partition;
 pub use self::permit::{Meter, Permit, SlotGuard};
-use self::roster::Roster;
+use self::registry::Registry;
+#[cfg(feature = "http")]
+pub(crate) use self::request::Progress;
 use self::routes::{Route, Routes, Table};
 pub use self::snapshot::{OverrideSnapshot, PartitionSnapshot, Snapshot, TenantSnapshot};
-pub(crate) use self::stopwatch::Timings;
-pub(crate) use self::tap::{ControlTap, Levels};
-#[cfg(feature = "fleet")]
-pub(crate) use self::{fleet_tap::Slots, tap::Tap};
 use crate::name::Name;
 use crate::policy::{Override, Policy, PolicyError, Rules};
 use crate::rejection::{Reason, Rejection, Verdict};
 use crate::revision::CapacityRevision;
-use crate::scheduler::{Claim, Event, Kind, Tags};
+use crate::scheduler::{Claim, Event, Kind, Labels};
 use crate::telemetry::log;
 use crate::ticket::{Class, Ticket};
 
@@ -68,9 +64,10 @@ pub struct Admission {
 
 struct Shared {
     routes: Routes,
-    roster: Arc<Roster>,
+    registry: Arc<Registry>,
     watcher: Option<Arc<Watcher>>,
     has_refused: AtomicBool,
+    has_met_unknown_partition: AtomicBool,
 }
 
 impl Admission {
@@ -78,7 +75,7 @@ impl Admission {
     ///
     /// Its metrics are registered now, so install the `metrics` recorder first.
     pub fn new(policy: Policy) -> Self {
-        Self::start(policy, Arc::new(Roster::new(None)), None)
+        Self::start(policy, Arc::new(Registry::new(None)), None)
     }
 
     /// An admission whose ceilings follow `feed`, never above the static capacities.
@@ -112,19 +109,25 @@ impl Admission {
             )
         })?;
         let revision = feed.borrow().clone();
-        let roster = Arc::new(Roster::new(Some(Feed { revision, ended: false })));
-        let watcher = Watcher::spawn(&runtime, roster.clone(), feed);
-        Ok(Self::start(policy, roster, Some(Arc::new(watcher))))
+        let registry = Arc::new(Registry::new(Some(Feed { revision, ended: false })));
+        let watched = registry.clone();
+        let watcher = Watcher::spawn(&runtime, feed, move |update| watched.update_feed(update));
+        Ok(Self::start(policy, registry, Some(Arc::new(watcher))))
     }
 
-    fn start(Policy { rules }: Policy, roster: Arc<Roster>, watcher: Option<Arc<Watcher>>) -> Self {
-        let partitions = roster.declare(&rules, watcher.as_ref(), |partitions| partitions);
+    fn start(
+        Policy { rules }: Policy,
+        registry: Arc<Registry>,
+        watcher: Option<Arc<Watcher>>,
+    ) -> Self {
+        let partitions = registry.declare(&rules, watcher.as_ref(), |partitions| partitions);
         Self {
             shared: Arc::new(Shared {
                 routes: Routes::new(Table { rules, partitions }),
-                roster,
+                registry,
                 watcher,
                 has_refused: AtomicBool::new(false),
+                has_met_unknown_partition: AtomicBool::new(false),
             }),
         }
     }
@@ -144,13 +147,16 @@ impl Admission {
     /// [`Reason::QueueFull`] if the request would have to wait; otherwise as [`acquire`](Self::acquire).
     pub fn try_acquire(&self, ticket: Ticket) -> Result<Permit, Rejection> {
         let Some((partition, refused)) = self.route(&ticket) else { return Ok(Permit::exempt()) };
-        let outcome = partition.operate(|state, events| match refused {
-            Some(reason) => Err(state.scheduler.refuse(&ticket, reason, events)),
-            None => state.scheduler.try_run(&ticket, events),
+        if let Some(reason) = refused {
+            return Err(*partition.refuse(&ticket, reason));
+        }
+        let outcome = partition.operate(|state, events| {
+            let request = state.scheduler.try_start(&ticket, events)?;
+            Ok((request, partition.collect(state, request, events) == Some(true)))
         });
         match outcome {
-            Ok(started) => Ok(Permit::running(partition, started)),
-            Err(verdict) => Err(partition.rejection(verdict, ticket.tenant)),
+            Ok((request, preemptible)) => Ok(Permit::running(partition, request, preemptible)),
+            Err(verdict) => Err(partition.unboxed_rejection(verdict, ticket.tenant)),
         }
     }
 
@@ -159,11 +165,15 @@ impl Admission {
     /// own is unknown.
     pub fn adopt(&self, ticket: Ticket) -> Permit {
         let Some((partition, _)) = self.route(&ticket) else { return Permit::exempt() };
-        let started = partition.operate(|state, events| state.scheduler.adopt(&ticket, events));
-        Permit::running(partition, started)
+        let request = partition.operate(|state, events| {
+            let request = state.scheduler.adopt(&ticket, events);
+            partition.collect(state, request, events);
+            request
+        });
+        Permit::running(partition, request, false)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn enter(&self, ticket: &Ticket) -> Pending {
         match self.route(ticket) {
             Some((partition, None)) => Pending::enter(partition, ticket),
@@ -175,15 +185,18 @@ impl Admission {
     }
 
     /// The ticket's partition, and any reason to refuse it there. `None` for an exempt ticket.
-    #[inline(always)]
+    #[inline]
     fn route(&self, ticket: &Ticket) -> Option<(Arc<Partition>, Option<Reason>)> {
         let (partition, route) = self.shared.routes.find(ticket.partition.as_ref());
         if ticket.exempt {
-            partition.series.exempt.increment(1);
+            partition.series.count_exempt();
             return None;
         }
         let Route::Unknown { refused } = route else { return Some((partition, None)) };
-        partition.series.unknown_partition.increment(1);
+        partition.series.count_unknown_partition();
+        if !self.shared.has_met_unknown_partition.swap(true, Relaxed) {
+            log::first_unknown_partition(ticket.partition.as_ref());
+        }
         Some((partition, refused.then_some(Reason::UnknownPartition)))
     }
 
@@ -193,7 +206,7 @@ impl Admission {
         Pending::unheld(self.refusal())
     }
 
-    /// `None` in observe mode.
+    /// It gives `None` in observe mode.
     fn refusal(&self) -> Option<Box<Rejection>> {
         if !self.shared.has_refused.swap(true, Relaxed) {
             log::first_refusal();
@@ -205,15 +218,14 @@ impl Admission {
         } else {
             Kind::Rejected { from: Claim::Nothing, reason: Reason::Refused }
         };
-        partition.series.record(
-            &Event { kind, tags: Tags::new(Class::Default, None, None, None), wake: None },
-            None,
-        );
+        partition
+            .series
+            .record(&Event { kind, labels: Labels::unnamed(Class::Default), wake: None }, None);
         if observe {
-            partition.series.exempt.increment(1);
+            partition.series.count_exempt();
             return None;
         }
-        Some(partition.turn_away(Verdict::permanent(Reason::Refused), &Ticket::new("")))
+        Some(partition.rejection(Verdict::permanent(Reason::Refused), Name::new("")))
     }
 
     /// Replaces the policy, whole or not at all.
@@ -229,17 +241,20 @@ impl Admission {
     /// If the policy changes the [`charge`](crate::PolicyBuilder::charge) or the
     /// [`name`](crate::PolicyBuilder::name), or declares no partition although there is a feed.
     pub fn reconfigure(&self, policy: Policy) -> Result<(), PolicyError> {
-        let (Shared { routes, roster, watcher, .. }, rules) = (&*self.shared, policy.rules);
+        let (Shared { routes, registry, watcher, .. }, rules) = (&*self.shared, policy.rules);
         let current = routes.table().rules.clone();
         require_same("charge", &rules.charge, &current.charge)?;
         require_same("name", &rules.name, &current.name)?;
         if watcher.is_some() {
             require_partitions(&rules)?;
         }
-        roster.declare(&rules, watcher.as_ref(), |partitions| {
+        registry.declare(&rules, watcher.as_ref(), |partitions| {
             routes.replace(Table { rules: rules.clone(), partitions })
         });
         log::reconfigured(&rules.name);
+        if !registry.overrides().is_empty() {
+            warn_if_observing(&rules);
+        }
         Ok(())
     }
 
@@ -257,6 +272,9 @@ impl Admission {
 
     /// Throttles or blocks one tenant in every partition, replacing any override that it has.
     /// Overrides outlast [`reconfigure`](Self::reconfigure), and show in the [`snapshot`](Self::snapshot).
+    ///
+    /// A partition in [observe mode](crate::PolicyBuilder::observe) enforces no override. That is
+    /// logged as a warning, and [shown](OverrideSnapshot::is_enforced) in the snapshot.
     pub fn set_override(&self, tenant: impl AsRef<str>, limit: Override) {
         self.change_override(tenant.as_ref(), Some(limit));
     }
@@ -268,16 +286,18 @@ impl Admission {
 
     fn change_override(&self, tenant: &str, order: Option<Override>) {
         let tenant = Name::new(tenant);
-        self.shared.roster.set_override(&tenant, order);
+        self.shared.registry.set_override(&tenant, order);
         log::override_changed(&tenant, order);
+        if order.is_some() {
+            warn_if_observing(&self.shared.routes.table().rules);
+        }
     }
 
     /// Reports what is running and waiting, and whose it is.
     ///
     /// It takes time in proportion to the tenants remembered, but holds no lock for long.
     pub fn snapshot(&self) -> Snapshot {
-        let declared = self.shared.routes.table().partitions.clone();
-        census::take(&declared, &self.shared.roster)
+        snapshot::take(&self.shared.routes.table(), &self.shared.registry)
     }
 
     /// Rejects every waiting request, and all that come later, with [`Reason::Closed`].
@@ -293,7 +313,7 @@ impl Admission {
     /// # }
     /// ```
     pub fn close(&self) {
-        self.shared.roster.close();
+        self.shared.registry.close();
         let name = self.shared.routes.table().rules.name.clone();
         log::closed(&name);
     }
@@ -306,10 +326,32 @@ impl Admission {
     /// Dropping the future changes nothing.
     pub async fn drained(&self) {
         while let Some(busy) =
-            self.shared.roster.partitions().into_iter().find(|partition| !partition.is_drained())
+            self.shared.registry.partitions().into_iter().find(|partition| !partition.is_drained())
         {
             busy.drained().await;
         }
+    }
+
+    /// The handle for a loop that will publish the partition's ceiling.
+    pub(crate) fn handle(&self, partition: &str) -> Result<PartitionHandle, PolicyError> {
+        if self.shared.watcher.is_none() {
+            return Err(PolicyError::of_setup(
+                "the admission follows no ceiling: make it with `Admission::with_feed`",
+            ));
+        }
+        let table = self.shared.routes.table();
+        let Some(position) = table.rules.partitions.position(&Name::new(partition)) else {
+            let declared: Vec<_> = table.rules.partitions.names().collect();
+            let allowed = format!("one that the policy declares: {declared:?}");
+            return Err(PolicyError::new("partition", format!("{partition:?}"), allowed));
+        };
+        Ok(PartitionHandle::new(&table.partitions[position as usize]))
+    }
+
+    /// Whether this is the channel that the admission takes its ceilings from.
+    #[cfg_attr(not(feature = "fleet"), allow(dead_code))]
+    pub(crate) fn follows(&self, feed: &watch::Receiver<CapacityRevision>) -> bool {
+        self.shared.watcher.as_ref().is_some_and(|watcher| watcher.feed.same_channel(feed))
     }
 }
 
@@ -318,6 +360,10 @@ impl fmt::Debug for Admission {
         let name = self.shared.routes.table().rules.name.clone();
         f.debug_struct("Admission").field("name", &name).finish_non_exhaustive()
     }
+}
+
+fn warn_if_observing(rules: &Rules) {
+    rules.observing_partitions().for_each(log::override_not_enforced);
 }
 
 fn require_partitions(rules: &Rules) -> Result<(), PolicyError> {

@@ -1,73 +1,63 @@
-//! One partition: a scheduler behind a lock, and the wakers and metrics that act on its decisions.
+//! One partition: a scheduler behind a lock. No other code takes that lock.
+//!
+//! Waking a task, dropping a waker and recording a metric all run the user's code, which may panic or
+//! come back here. So they happen in [`Partition::unlock`], after the lock is free. That is also the
+//! one place where the timer is armed, whichever operation made a deadline appear.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
-use std::task::Waker;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::task::{Poll, Waker};
 
-use tokio::sync::Notify;
+use tokio::runtime;
 use tokio::time::Instant;
 
-use super::feed::{Following, Watcher};
-use super::stopwatch::Stopwatch;
+use super::feed::{Feed, Following, Watcher};
+use super::latency::{Ending, LatencyRecorder};
 use super::sync::{self, Mutex, MutexGuard};
-use super::timer::Timers;
+use super::timer::{Timed, Timers};
+use super::waiters::{DrainKey, Taken, Waiters};
 use crate::decision::Decision;
 use crate::name::Name;
 use crate::policy::{Limits, Rules};
-use crate::rejection::{Rejection, Verdict};
-use crate::scheduler::{Cursor, Event, Events, RequestId, Scheduler, Time};
+use crate::rejection::{Reason, Rejection, Verdict};
+use crate::scheduler::{
+    Admitted, Dismissal, Events, Holder, Occupancy, Outcome, RequestId, RequestRef, Scheduler, Time,
+};
 use crate::telemetry::{NamedSeries, PartitionSeries, log};
+use crate::ticket::Ticket;
 
 pub(super) struct Partition {
     pub(super) name: Arc<Name>,
     pub(super) series: PartitionSeries,
     /// The instant that is `Time::ZERO`.
-    pub(super) origin: Instant,
-    pub(super) stopwatch: Stopwatch,
+    origin: Instant,
     state: Mutex<State>,
-    drained: Notify,
+    /// It stays set, because a request may have been revoked before the timeout was turned off.
+    has_had_idle_timeout: AtomicBool,
+    this: Weak<Self>,
     /// Waiting requests need revisions even after the last `Admission` is gone.
     _watcher: Option<Arc<Watcher>>,
 }
 
 pub(super) struct State {
     pub(super) scheduler: Scheduler,
-    pub(super) wakers: Wakers,
-    pub(super) timers: Timers,
+    pub(super) latency: LatencyRecorder,
     pub(super) following: Following,
-    /// The latest, while a controller runs.
+    /// The latest decision, while a controller runs.
     pub(super) decision: Option<Decision>,
-    named_series: Option<Arc<NamedSeries>>,
-    pub(super) drain_is_awaited: bool,
+    waiters: Waiters,
+    timers: Timers,
+    /// It is set once a new policy has labels that differ from the first one's.
+    relabelled: Option<Arc<NamedSeries>>,
 }
 
-/// The waker of each request whose future is pending, by the request's index.
-#[derive(Default)]
-pub(super) struct Wakers(Vec<Option<Waker>>);
-
-impl Wakers {
-    #[inline]
-    pub(super) fn is_set(&self, id: RequestId) -> bool {
-        self.0.get(id.index()).is_some_and(Option::is_some)
-    }
-
-    /// Returns any waker that this replaces, to be dropped outside the lock.
-    #[inline]
-    pub(super) fn set(&mut self, id: RequestId, waker: &Waker) -> Option<Waker> {
-        if self.0.len() <= id.index() {
-            self.0.resize(id.index() + 1, None);
-        }
-        match &mut self.0[id.index()] {
-            Some(current) if current.will_wake(waker) => None,
-            slot => slot.replace(waker.clone()),
-        }
-    }
-
-    #[inline]
-    pub(super) fn take(&mut self, id: RequestId) -> Option<Waker> {
-        self.0.get_mut(id.index())?.take()
-    }
+/// How a running request lets go.
+#[derive(Clone, Copy)]
+pub(super) struct Release {
+    pub(super) holder: Holder,
+    pub(super) outcome: Outcome,
+    pub(super) ending: Option<Ending>,
 }
 
 impl Partition {
@@ -76,34 +66,30 @@ impl Partition {
         rules: &Arc<Rules>,
         limits: &Limits,
         watcher: Option<Arc<Watcher>>,
-    ) -> Self {
-        let series = PartitionSeries::new(&rules.name, name);
+    ) -> Arc<Self> {
+        let seed = RandomState::new().hash_one(());
         let state = State {
-            scheduler: Scheduler::new(
-                rules.clone(),
-                limits.clone(),
-                RandomState::new().hash_one(()),
-            ),
-            wakers: Wakers::default(),
-            timers: Timers::default(),
+            scheduler: Scheduler::new(rules.clone(), limits.clone(), seed),
+            latency: LatencyRecorder::default(),
             following: Following::default(),
             decision: None,
-            named_series: series.named(rules).map(Arc::new),
-            drain_is_awaited: false,
+            waiters: Waiters::default(),
+            timers: Timers::default(),
+            relabelled: None,
         };
-        Self {
+        Arc::new_cyclic(|this| Self {
             name: Arc::new(name.clone()),
-            series,
+            series: PartitionSeries::new(rules, name),
             origin: sync::now(),
-            stopwatch: Stopwatch::new(),
             state: Mutex::new(state),
-            drained: Notify::new(),
+            has_had_idle_timeout: AtomicBool::new(limits.has_idle_timeout()),
+            this: this.clone(),
             _watcher: watcher,
-        }
+        })
     }
 
     #[inline]
-    pub(super) fn now(&self) -> Time {
+    fn now(&self) -> Time {
         self.time_at(sync::now())
     }
 
@@ -112,129 +98,332 @@ impl Partition {
         Time::ZERO.plus(instant.saturating_duration_since(self.origin))
     }
 
-    /// Runs `operation` under the lock, and acts on what it decided once the lock is free.
-    ///
-    /// Waking a task, dropping a waker and recording a metric can all run the user's code, which
-    /// may come back here. So `operation` must return, not drop, any waker that it takes.
+    // The lock.
+
+    /// Runs an operation that needs no time. It must return, not drop, any waker that it takes.
     #[inline]
     pub(super) fn locked<R>(&self, operation: impl FnOnce(&mut State, &mut Events) -> R) -> R {
-        self.go_on(self.lock(), operation)
-    }
-
-    /// For a step that may get by without [`Events`]. See `locked` for what it must not do.
-    #[inline]
-    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock()
-    }
-
-    /// As `locked`, with the lock already taken.
-    #[inline]
-    pub(super) fn go_on<R>(
-        &self,
-        mut state: MutexGuard<'_, State>,
-        operation: impl FnOnce(&mut State, &mut Events) -> R,
-    ) -> R {
-        let mut events = Events::default();
+        let (mut state, mut events) = (self.state.lock(), Events::default());
         let result = operation(&mut state, &mut events);
         self.unlock(state, &events);
         result
     }
 
-    /// Ends a step that had one event, and wakes nobody. Inlined, it records only that kind of event.
-    #[inline(always)]
-    pub(super) fn unlock_after(&self, state: MutexGuard<'_, State>, event: Event) {
-        if state.named_series.is_some() {
-            return self.go_on(state, |_, events| events.push(event));
-        }
-        drop(state);
-        self.series.record(&event, None);
-    }
-
-    fn unlock(&self, mut state: MutexGuard<'_, State>, events: &Events) {
-        state.scheduler.end();
-        let drained = state.drain_is_awaited && state.scheduler.is_drained();
-        match events.as_few() {
-            Some((few, wake)) if !drained => {
-                let waker = wake.and_then(|id| state.wakers.take(id));
-                let named_series = if few.is_empty() { None } else { state.named_series.clone() };
-                drop(state);
-                few.iter().for_each(|event| self.series.record(event, named_series.as_deref()));
-                if let Some(waker) = waker {
-                    waker.wake();
-                }
-            }
-            _ => self.unlock_and_wake_all(state, events, drained),
-        }
-    }
-
-    #[cold]
-    fn unlock_and_wake_all(
-        &self,
-        mut state: MutexGuard<'_, State>,
-        events: &Events,
-        drained: bool,
-    ) {
-        let wakers: Vec<_> =
-            events.iter().filter_map(|event| state.wakers.take(event.wake?)).collect();
-        let named_series = state.named_series.clone();
-        state.drain_is_awaited &= !drained;
-        drop(state);
-
-        events.iter().for_each(|event| self.series.record(event, named_series.as_deref()));
-        wakers.into_iter().for_each(Waker::wake);
-        if drained {
-            self.drained.notify_waiters();
-        }
-    }
-
     /// As `locked`, for an operation that must first see the time and what has expired.
     #[inline]
     pub(super) fn operate<R>(&self, operation: impl FnOnce(&mut State, &mut Events) -> R) -> R {
+        let now = self.now();
         self.locked(|state, events| {
-            state.scheduler.begin(|| self.now(), events);
+            state.scheduler.tick(now, events);
             operation(state, events)
         })
     }
 
-    pub(super) fn rejection(&self, verdict: Verdict, tenant: Name) -> Rejection {
+    /// Repeats `step` for as long as it has more to do, and lets requests in between.
+    pub(super) fn in_steps(&self, mut step: impl FnMut(&mut Scheduler, &mut Events) -> bool) {
+        while self.operate(|state, events| step(&mut state.scheduler, events)) {
+            self.state.let_others_in();
+        }
+    }
+
+    /// Finishes the work that an operation has left for later batches.
+    pub(super) fn catch_up(&self) {
+        self.in_steps(|scheduler, _| scheduler.has_due_work());
+    }
+
+    #[inline]
+    fn unlock(&self, mut state: MutexGuard<'_, State>, events: &Events) {
+        state.scheduler.trim();
+        let is_ordinary = !state.waiters.is_drain_awaited()
+            && !state.timers.would_miss(state.scheduler.next_deadline())
+            && state.relabelled.is_none();
+        let Some(few) = events.as_few().filter(|_| is_ordinary) else {
+            return self.unlock_fully(state, events);
+        };
+        let waker = events.first_wake().map(|id| state.waiters.take(id));
+        drop(state);
+        few.iter().for_each(|event| self.series.record(event, None));
+        if let Some(waker) = waker {
+            waker.wake();
+        }
+    }
+
+    #[inline(never)]
+    fn unlock_fully(&self, mut state: MutexGuard<'_, State>, events: &Events) {
+        let State { scheduler, waiters, timers, relabelled, .. } = &mut *state;
+        let mut requests = events.iter().filter_map(|event| Some(waiters.take(event.wake?)));
+        // The first is kept apart, so that an operation that wakes one request allocates nothing.
+        let (first, mut others) = (requests.next(), requests.collect::<Vec<_>>());
+        if waiters.is_drain_awaited() {
+            // A grant that nobody collects must not keep the partition from draining.
+            scheduler.enter_deferred();
+            if scheduler.occupancy() == Occupancy::default() {
+                others.extend(waiters.take_draining());
+            }
+        }
+        let (arms, relabelled) = (timers.arm(scheduler.next_deadline()), relabelled.clone());
+        drop(state);
+
+        events.iter().for_each(|event| self.series.record(event, relabelled.as_deref()));
+        events.warnings().for_each(|warning| log::warning(&self.name, warning));
+        first.into_iter().chain(others).for_each(Taken::wake);
+        arms.into_iter().for_each(|arm| arm.finish(&self.this));
+    }
+
+    // One request.
+
+    #[inline(never)]
+    pub(super) fn arrive(&self, ticket: &Ticket) -> Result<RequestRef, Verdict> {
+        self.operate(|state, events| state.scheduler.arrive(ticket, events))
+    }
+
+    pub(super) fn refuse(&self, ticket: &Ticket, reason: Reason) -> Box<Rejection> {
+        let verdict = self.operate(|state, events| state.scheduler.refuse(ticket, reason, events));
+        self.rejection(verdict, ticket.tenant.clone())
+    }
+
+    pub(super) fn rejection(&self, verdict: Verdict, tenant: Name) -> Box<Rejection> {
+        Box::new(self.unboxed_rejection(verdict, tenant))
+    }
+
+    pub(super) fn unboxed_rejection(&self, verdict: Verdict, tenant: Name) -> Rejection {
         let rejection = Rejection { verdict, tenant, partition: self.name.clone() };
         log::rejected(&rejection);
         rejection
     }
 
-    /// The caller must then apply the feed, which puts any new capacity to use.
-    pub(super) fn reconfigure(&self, rules: &Arc<Rules>, limits: &Limits) {
-        let named_series = self.series.named(rules).map(Arc::new);
-        // Not `operate`: events from before the change would be counted under the new labels.
-        let replaced = self.locked(|state, _| {
-            let old_series = std::mem::replace(&mut state.named_series, named_series);
-            (old_series, state.scheduler.reconfigure(rules.clone(), limits.clone(), self.now()))
-        });
-        drop(replaced);
-        let mut cursor = Cursor::default();
-        self.in_steps(|scheduler| scheduler.reweigh_step(&mut cursor));
+    fn dismissed(&self, Dismissal { verdict, tenant }: Dismissal) -> Box<Rejection> {
+        self.rejection(verdict, tenant)
     }
 
-    /// Repeats `step` under the lock for as long as it has more to do.
-    pub(super) fn in_steps(&self, mut step: impl FnMut(&mut Scheduler) -> bool) {
-        while self.locked(|state, events| {
-            state.scheduler.begin_at(self.now(), events);
-            step(&mut state.scheduler)
-        }) {
-            // The lock is not fair: without a pause, this thread would have it back before a
-            // blocked request had woken up to take it.
-            std::thread::sleep(Duration::from_micros(20));
+    /// Collects the request's slot, if it has been granted one. The result says whether it is preemptible.
+    #[inline]
+    pub(super) fn collect(
+        &self,
+        state: &mut State,
+        request: RequestRef,
+        events: &mut Events,
+    ) -> Option<bool> {
+        let Admitted { preemptible, event } = state.scheduler.collect(request.id)?;
+        events.push(event.kind, event.labels);
+        if state.latency.is_on() {
+            state.latency.start(request.id, self.now());
         }
+        Some(preemptible)
+    }
+
+    /// Polls a request that has had no outcome yet. After an error the request is gone.
+    #[inline]
+    pub(super) fn poll(
+        &self,
+        request: RequestRef,
+        waker: &Waker,
+    ) -> Poll<Result<bool, Box<Rejection>>> {
+        self.look(request, waker, false)
+    }
+
+    #[inline]
+    fn look(
+        &self,
+        request: RequestRef,
+        waker: &Waker,
+        has_ticked: bool,
+    ) -> Poll<Result<bool, Box<Rejection>>> {
+        let (mut state, mut events) = (self.state.lock(), Events::default());
+        let Some(preemptible) = self.collect(&mut state, request, &mut events) else {
+            return self.poll_ungranted(state, request, waker, has_ticked);
+        };
+        self.unlock(state, &events);
+        Poll::Ready(Ok(preemptible))
+    }
+
+    #[inline(never)]
+    fn poll_ungranted(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        request: RequestRef,
+        waker: &Waker,
+        has_ticked: bool,
+    ) -> Poll<Result<bool, Box<Rejection>>> {
+        let mut events = Events::default();
+        if let Some(dismissal) = state.scheduler.take_rejection(request.id) {
+            drop(state);
+            return Poll::Ready(Err(self.dismissed(dismissal)));
+        }
+        // The timer task may not have had its turn yet, so look at the clock here too. A first poll
+        // comes straight after the arrival's own look, and can leave it to a running timer.
+        let is_timed = state.timers.are_running();
+        if !has_ticked && (state.waiters.contains(request.id) || !is_timed) {
+            let now = self.now();
+            if state.scheduler.next_deadline() <= now {
+                // Without its waker, the request is not woken for what it is about to see.
+                let _old = state.waiters.take(request.id);
+                state.scheduler.tick(now, &mut events);
+                self.unlock(state, &events);
+                return self.look(request, waker, true);
+            }
+        }
+        let _old = state.waiters.insert(request.id, waker);
+        state.timers.add_current_runtime();
+        let must_go_on = !is_timed && state.scheduler.has_due_work();
+        self.unlock(state, &events);
+        if must_go_on {
+            waker.wake_by_ref();
+        }
+        Poll::Pending
+    }
+
+    #[inline(never)]
+    pub(super) fn cancel(&self, id: RequestId) {
+        let _old = self.operate(|state, events| {
+            // It comes first, so that in a long queue this cache miss and the request's overlap.
+            let waker = state.waiters.take(id);
+            state.scheduler.cancel(id, events);
+            waker
+        });
+    }
+
+    #[inline(never)]
+    pub(super) fn release(&self, id: RequestId, Release { holder, outcome, ending }: Release) {
+        let _old = self.operate(|State { scheduler, latency, waiters, .. }, events| {
+            if let Some(ending) = ending {
+                latency.stop(id, ending, scheduler.now());
+            }
+            if outcome != Outcome::Unsettled {
+                scheduler.conclude(id, outcome, events);
+            }
+            scheduler.release(id, holder, events);
+            (holder == Holder::Permit).then(|| waiters.take(id))
+        });
+    }
+
+    /// Whether a request whose response has begun may have been revoked.
+    #[inline]
+    pub(super) fn may_revoke_idle(&self) -> bool {
+        self.has_had_idle_timeout.load(Relaxed)
+    }
+
+    /// Notes that the response has begun or gone on. Returns whether the request still has its slot.
+    pub(super) fn progress(&self, id: RequestId, ends_latency: bool) -> bool {
+        self.locked(|State { scheduler, latency, timers, .. }, events| {
+            let (is_timed, can_go_idle) =
+                (ends_latency && latency.is_timing(id), scheduler.limits().has_idle_timeout());
+            if is_timed || can_go_idle {
+                scheduler.tick(self.now(), events);
+            }
+            if is_timed {
+                latency.stop(id, Ending::Responded, scheduler.now());
+            }
+            if can_go_idle && !timers.are_running() {
+                timers.add_current_runtime();
+            }
+            scheduler.progress(id)
+        })
+    }
+
+    /// Why the request lost its slot, if it has. Otherwise `waker` is woken when it does.
+    pub(super) fn revocation(
+        &self,
+        id: RequestId,
+        waker: Option<&Waker>,
+    ) -> Option<Box<Rejection>> {
+        let (dismissal, _old) = self.locked(|state, _| {
+            let old = waker.map(|waker| {
+                let old = state.waiters.insert(id, waker);
+                state.timers.add_current_runtime();
+                old
+            });
+            (state.scheduler.dismissal(id), old)
+        });
+        dismissal.map(|dismissal| self.dismissed(dismissal))
+    }
+
+    // The partition as a whole.
+
+    /// The caller must then `follow` the feed, which puts any new capacity to use.
+    pub(super) fn reconfigure(&self, rules: &Arc<Rules>, limits: &Limits) {
+        self.has_had_idle_timeout.fetch_or(limits.has_idle_timeout(), Relaxed);
+        let relabelled = self.series.relabel(rules).map(Arc::new);
+        let (_old_series, (_old_rules, mut progress)) = self.locked(|state, _| {
+            if limits.has_idle_timeout() {
+                state.timers.add_current_runtime();
+            }
+            let old_series = std::mem::replace(&mut state.relabelled, relabelled);
+            (old_series, state.scheduler.reconfigure(rules.clone(), limits.clone(), self.now()))
+        });
+        self.in_steps(|scheduler, events| scheduler.reconfigure_step(&mut progress, events));
+    }
+
+    /// Works out the ceiling afresh. Callers hold the registry's feed, so gauges are set in order.
+    pub(super) fn follow(&self, feed: Option<&Feed>) {
+        let now = sync::now();
+        let (before, after, capacity, old_ceiling, ceiling) = self.operate(|state, events| {
+            let (scheduler, before) = (&mut state.scheduler, state.following);
+            let (after, old_ceiling) = (before.update(feed, &self.name, now), scheduler.ceiling());
+            state.following = after;
+            scheduler.set_adaptive_ceiling(after.ceiling(scheduler.limits().fallback), events);
+            (before, after, scheduler.limits().capacity, old_ceiling, scheduler.ceiling())
+        });
+        self.catch_up();
+        self.series.set_ceiling(capacity, ceiling);
+        if ceiling != old_ceiling {
+            log::ceiling_changed(&self.name, ceiling);
+        }
+        after.report_change(&before, &self.name, ceiling, &self.series, now);
     }
 
     pub(super) fn is_drained(&self) -> bool {
-        self.operate(|state, _| state.scheduler.is_drained())
+        self.locked(|state, _| state.scheduler.enter_deferred());
+        self.operate(|state, _| state.scheduler.occupancy() == Occupancy::default())
     }
 
+    /// Completes once the partition has been empty at some moment.
     pub(super) async fn drained(&self) {
-        // Made first, so that it sees a notification that comes before it is polled.
-        let notified = self.drained.notified();
-        self.operate(|state, _| state.drain_is_awaited = true);
-        notified.await;
+        let mut waiting = AwaitingDrain { partition: self, key: None };
+        std::future::poll_fn(|cx| {
+            let waker = cx.waker().clone();
+            let (is_drained, _old) = self.locked(|state, _| {
+                let old = waiting.key.take().map(|key| state.waiters.cancel_drain(key));
+                if matches!(old, Some(None)) {
+                    return (true, Some(Taken::new(Some(waker))));
+                }
+                waiting.key = Some(state.waiters.await_drain(waker));
+                state.timers.add_current_runtime();
+                (false, old.flatten())
+            });
+            if is_drained { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+    }
+}
+
+struct AwaitingDrain<'a> {
+    partition: &'a Partition,
+    key: Option<DrainKey>,
+}
+
+impl Drop for AwaitingDrain<'_> {
+    fn drop(&mut self) {
+        let _old =
+            self.key.map(|key| self.partition.locked(|state, _| state.waiters.cancel_drain(key)));
+    }
+}
+
+impl Timed for Partition {
+    fn on_timer(&self, runtime: runtime::Id, waker: &Waker) -> Option<Instant> {
+        let (wake_at, _old) = self.operate(|state, _| {
+            let deadline = state.scheduler.next_deadline();
+            let wake_at = self.origin.checked_add(deadline.since(Time::ZERO));
+            let wake_at = wake_at.filter(|_| deadline != Time::NEVER);
+            (wake_at, state.timers.reschedule(runtime, deadline, waker))
+        });
+        if wake_at.is_some_and(|at| at <= sync::now()) {
+            self.state.let_others_in();
+        }
+        wake_at
+    }
+
+    fn on_runtime_shutdown(&self, runtime: runtime::Id) {
+        let _old = self.locked(|state, _| state.timers.remove(runtime));
     }
 }

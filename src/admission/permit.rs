@@ -4,11 +4,11 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 
-use super::hold::{Hold, Phase};
-use super::partition::Partition;
-use super::stopwatch::Ending;
+use super::latency::Ending;
+use super::partition::{Partition, State};
+use super::request::{Phase, Progress, RequestHandle};
 use crate::rejection::Rejection;
-use crate::scheduler::{Events, Outcome, RequestId, RequestRef, Scheduler, Started};
+use crate::scheduler::{Events, Outcome, RequestId, RequestRef};
 
 /// The right to run one request. Dropping it frees the slot.
 ///
@@ -28,34 +28,37 @@ use crate::scheduler::{Events, Outcome, RequestId, RequestRef, Scheduler, Starte
 /// ```
 #[must_use = "dropping a permit frees its slot"]
 pub struct Permit {
-    /// `None` for an exempt request. Inside the crate, also for one that was turned away or has let go.
-    pub(super) hold: Option<Hold>,
+    /// It is `None` for an exempt request, and inside the crate for one that was rejected or has let go.
+    pub(super) handle: Option<RequestHandle>,
 }
 
 impl Permit {
     #[inline]
-    pub(super) fn of(hold: Hold) -> Self {
-        Self { hold: Some(hold) }
+    pub(super) fn of(handle: RequestHandle) -> Self {
+        Self { handle: Some(handle) }
     }
 
-    /// For a request that is running already.
-    pub(super) fn running(partition: Arc<Partition>, started: Started) -> Self {
-        let mut hold = Hold::new(partition, started.request, Phase::Answered);
-        hold.revocable = started.revocable;
-        hold.start_timing();
-        Self::of(hold)
+    /// The permit of a request whose slot has been collected.
+    pub(super) fn running(
+        partition: Arc<Partition>,
+        request: RequestRef,
+        preemptible: bool,
+    ) -> Self {
+        let mut handle = RequestHandle::new(partition, request, Phase::Answered);
+        handle.preemptible = preemptible;
+        Self::of(handle)
     }
 
     #[inline]
     pub(super) fn exempt() -> Self {
-        Self { hold: None }
+        Self { handle: None }
     }
 
     /// Replaces the provisional charge with `cost` (at most 2^32), and frees the slot.
     /// Under [`Charge::SlotTime`](crate::Charge::SlotTime) the cost only feeds the metrics.
     pub fn settle(self, cost: u64) {
-        if let Some(hold) = self.hold {
-            hold.settle(cost);
+        if let Some(handle) = self.handle {
+            handle.settle(cost);
         }
     }
 
@@ -68,7 +71,10 @@ impl Permit {
     /// A handle that meters, settles or refunds this request without owning its slot.
     pub fn meter(&self) -> Meter {
         Meter {
-            target: self.hold.as_ref().map(|hold| (Arc::downgrade(&hold.partition), hold.request)),
+            target: self
+                .handle
+                .as_ref()
+                .map(|handle| (Arc::downgrade(&handle.partition), handle.request)),
         }
     }
 
@@ -79,18 +85,13 @@ impl Permit {
     /// does this for you.
     #[inline]
     pub fn progress(&self) {
-        if let Some(hold) = &self.hold {
-            hold.stop_timing(Ending::Responded);
-        }
-        self.stay_alive();
+        self.advance(Progress::Frame);
     }
 
-    /// Progress that does not end the latency: a stream's head often comes before any work is done.
+    /// Returns whether the request still has its slot.
     #[inline]
-    pub(crate) fn stay_alive(&self) {
-        if let Some(hold) = self.revocable() {
-            hold.partition.progress(hold.request.id);
-        }
+    pub(crate) fn advance(&self, progress: Progress) -> bool {
+        self.handle.as_ref().is_none_or(|handle| handle.progress(progress))
     }
 
     /// Completes if the slot is taken back, by preemption or the idle timeout; with both off it never
@@ -109,20 +110,27 @@ impl Permit {
     ///
     /// Dropping the future changes nothing.
     pub async fn revoked(&mut self) -> Rejection {
-        std::future::poll_fn(|cx| self.poll_revoked(cx.waker())).await
+        let poll = |waker: &Waker| self.revocation(Some(waker)).map_or(Poll::Pending, Poll::Ready);
+        *std::future::poll_fn(|cx| poll(cx.waker())).await
     }
 
-    #[inline(always)]
-    pub(crate) fn poll_revoked(&mut self, waker: &Waker) -> Poll<Rejection> {
-        match self.revocable() {
-            Some(hold) => hold.partition.poll_revoked(hold.request.id, waker),
-            None => Poll::Pending,
-        }
+    /// Why the slot was taken back, if it was. Otherwise `waker` is woken when it is.
+    pub(crate) fn revocation(&self, waker: Option<&Waker>) -> Option<Box<Rejection>> {
+        let handle = self.handle.as_ref()?;
+        handle.partition.revocation(handle.request.id, waker)
     }
 
+    /// Whether the slot can be taken back before the response begins.
     #[inline]
-    fn revocable(&self) -> Option<&Hold> {
-        self.hold.as_ref().filter(|hold| hold.revocable)
+    pub(crate) fn is_preemptible(&self) -> bool {
+        self.handle.as_ref().is_some_and(|handle| handle.preemptible)
+    }
+
+    /// Whether `revocation` could have anything to say now.
+    #[cfg(feature = "http")]
+    #[inline]
+    pub(crate) fn may_be_revoked(&self) -> bool {
+        self.handle.as_ref().is_some_and(RequestHandle::may_be_revoked)
     }
 
     /// Moves it out, to a caller who does the work.
@@ -134,7 +142,7 @@ impl Permit {
 
     #[inline]
     pub(crate) fn take(&mut self) -> Self {
-        Self { hold: self.hold.take() }
+        Self { handle: self.handle.take() }
     }
 
     /// From now on, dropping the permit without `progress` or `finish` means that no answer came.
@@ -153,13 +161,13 @@ impl Permit {
     /// Frees the slot, as dropping the permit would.
     #[inline]
     pub(crate) fn abandon(&mut self) {
-        self.hold = None;
+        self.handle = None;
     }
 
     #[inline]
     fn enter(&mut self, phase: Phase) {
-        if let Some(hold) = &mut self.hold {
-            hold.phase = phase;
+        if let Some(handle) = &mut self.handle {
+            handle.phase = phase;
         }
     }
 }
@@ -188,18 +196,22 @@ impl Meter {
     /// Adds to the cost so far. Under [`Charge::Cost`](crate::Charge::Cost) it counts at once,
     /// so a long stream weighs on its tenant while it runs.
     pub fn add(&self, cost: u64) {
-        self.report(|scheduler, id, _| scheduler.meter(id, cost));
+        self.report(|state, id, _| state.scheduler.meter(id, cost));
     }
 
     /// As [`Permit::settle`], but the slot stays held. `cost` is the total, metered cost included.
     pub fn settle(&self, cost: u64) {
-        self.report(|scheduler, id, events| scheduler.conclude(id, Outcome::Settled(cost), events));
+        self.report(|state, id, events| {
+            state.scheduler.conclude(id, Outcome::Settled(cost), events)
+        });
     }
 
     /// As [`Permit::refund`], but the slot stays held.
     pub fn refund(&self) {
-        self.stop_timing(Ending::Void);
-        self.report(|scheduler, id, events| scheduler.conclude(id, Outcome::Refunded, events));
+        self.report(|state, id, events| {
+            state.latency.stop(id, Ending::Void, state.scheduler.now());
+            state.scheduler.conclude(id, Outcome::Refunded, events);
+        });
     }
 
     /// Tells the partition's [controller](crate::capacity) that the backend timed out on this request,
@@ -208,20 +220,14 @@ impl Meter {
     /// Call it before the response's first frame,
     /// and before any refund; and only for faults that a tenant cannot cause on purpose.
     pub fn overloaded(&self) {
-        self.stop_timing(Ending::Overloaded);
-    }
-
-    fn stop_timing(&self, ending: Ending) {
-        let Some((partition, request)) = &self.target else { return };
-        if let Some(partition) = partition.upgrade().filter(|partition| partition.stopwatch.is_on())
-        {
-            partition.stopwatch.stop(*request, ending);
-        }
+        self.report(|state, id, _| {
+            state.latency.stop(id, Ending::Overloaded, state.scheduler.now())
+        });
     }
 
     /// Keeps the slot until the guard is dropped too, for work that outlives its request: a
-    /// spawned query, or an upgraded connection. It also rules out preemption.
-    /// `None` if the request holds no slot.
+    /// spawned query, or an upgraded connection. While it exists, neither preemption nor the idle
+    /// timeout takes the slot. It is `None` if the request holds no slot.
     ///
     /// ```
     /// # async fn long_query() {}
@@ -237,17 +243,17 @@ impl Meter {
         let (partition, request) = self.target.as_ref()?;
         let (partition, request) = (partition.upgrade()?, *request);
         let held = partition.locked(|state, _| {
-            state.scheduler.resolve(request).is_some_and(|id| state.scheduler.hold(id))
+            state.scheduler.resolve(request).is_some_and(|id| state.scheduler.add_guard(id))
         });
-        held.then(|| SlotGuard { _hold: Hold::new(partition, request, Phase::Answered) })
+        held.then(|| SlotGuard { _handle: RequestHandle::new(partition, request, Phase::Guarded) })
     }
 
-    fn report(&self, report: impl FnOnce(&mut Scheduler, RequestId, &mut Events)) {
+    fn report(&self, report: impl FnOnce(&mut State, RequestId, &mut Events)) {
         let Some((partition, request)) = &self.target else { return };
         let Some(partition) = partition.upgrade() else { return };
         partition.operate(|state, events| {
             if let Some(id) = state.scheduler.resolve(*request) {
-                report(&mut state.scheduler, id, events);
+                report(state, id, events);
             }
         });
     }
@@ -256,12 +262,12 @@ impl Meter {
 /// Keeps a request's slot after its permit is gone. See [`Meter::guard`].
 #[must_use = "dropping the guard lets the slot go"]
 pub struct SlotGuard {
-    _hold: Hold,
+    _handle: RequestHandle,
 }
 
 impl fmt::Debug for Permit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let partition = self.hold.as_ref().map(|hold| &hold.partition.name);
+        let partition = self.handle.as_ref().map(|handle| &handle.partition.name);
         f.debug_struct("Permit").field("partition", &partition).finish_non_exhaustive()
     }
 }

@@ -10,8 +10,8 @@ use loom::future::block_on;
 use loom::thread;
 use tokio::time::Instant;
 
-use super::feed::Feed;
-use super::roster::Roster;
+use super::feed::{Feed, Update};
+use super::registry::Registry;
 use crate::{
     Admission, CapacityRevision, Charge, PartitionPolicy, Policy, PolicyBuilder, Reason,
     TenantPolicy, Ticket,
@@ -61,7 +61,7 @@ fn explore<T: Ord + Send + 'static>(capacity: usize, race: fn(&Admission) -> T) 
             let feed = Feed { revision: CapacityRevision::new(), ended: false };
             let admission = Admission::start(
                 pool(capacity).build().unwrap(),
-                Arc::new(Roster::new(Some(feed))),
+                Arc::new(Registry::new(Some(feed))),
                 None,
             );
             let result = race(&admission);
@@ -98,10 +98,8 @@ fn grant_against_timeout() {
             (admission.acquire(ticket()), admission.shared.routes.find(None).0);
         let release = spawn(move || drop(permit));
         let timer = spawn(move || {
-            partition.locked(|state, events| {
-                ELAPSED.set(TIMEOUT);
-                state.scheduler.begin_at(partition.now(), events);
-            });
+            partition.locked(|_, _| ELAPSED.set(TIMEOUT));
+            partition.catch_up();
         });
         let outcome = block_on(waiter);
         release.join().unwrap();
@@ -115,20 +113,22 @@ fn grant_against_timeout() {
 #[test]
 fn release_against_revision() {
     let running_at_zero = explore(2, |admission| {
-        let revise = |roster: &Roster, ceiling| {
-            roster.update_feed(|feed| feed.revision.set_ceiling("pool", ceiling))
+        let revise = |registry: &Registry, ceiling| {
+            registry.update_feed(Update::Revision(
+                CapacityRevision::new().with_ceiling("pool", ceiling),
+            ))
         };
-        let roster = admission.shared.roster.clone();
-        revise(&roster, 1);
+        let registry = admission.shared.registry.clone();
+        revise(&registry, 1);
         let permit = admission.try_acquire(ticket()).unwrap();
         let waiters = [admission.acquire(ticket()), admission.acquire(ticket())];
         let release = spawn(move || drop(permit));
-        revise(&roster, 0);
+        revise(&registry, 0);
         release.join().unwrap();
         let (running, queued) = counts(admission);
         assert_eq!(running + queued, 2);
 
-        let raise = spawn(move || revise(&roster, 2));
+        let raise = spawn(move || revise(&registry, 2));
         drop(waiters.map(|waiter| block_on(waiter).unwrap()));
         raise.join().unwrap();
         running

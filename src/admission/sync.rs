@@ -4,6 +4,7 @@
 use loom::sync as primitives;
 #[cfg(not(test))]
 use std::sync as primitives;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{PoisonError, TryLockError};
 
 pub(super) use primitives::MutexGuard;
@@ -12,12 +13,21 @@ pub(super) use primitives::MutexGuard;
 /// only be more interleavings of the same thing.
 const BACKOFF: &[u32] = if cfg!(test) { &[] } else { &[32, 64, 128, 256] };
 
+/// How often a long task yields its processor to a thread that is about to take the lock.
+const MAX_YIELDS: usize = if cfg!(test) { 0 } else { 1000 };
+
 /// A mutex that ignores poison, because `Drop` must release a slot even while unwinding.
-pub(super) struct Mutex<T>(primitives::Mutex<T>);
+pub(super) struct Mutex<T> {
+    inner: primitives::Mutex<T>,
+    /// How often a thread has gone to sleep for the lock, and how often such a thread has then got it.
+    blocked: AtomicUsize,
+    unblocked: AtomicUsize,
+}
 
 impl<T> Mutex<T> {
     pub(super) fn new(value: T) -> Self {
-        Self(primitives::Mutex::new(value))
+        let inner = primitives::Mutex::new(value);
+        Self { inner, blocked: AtomicUsize::new(0), unblocked: AtomicUsize::new(0) }
     }
 
     #[inline]
@@ -27,7 +37,7 @@ impl<T> Mutex<T> {
 
     #[inline]
     fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-        match self.0.try_lock() {
+        match self.inner.try_lock() {
             Ok(guard) => Some(guard),
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
             Err(TryLockError::WouldBlock) => None,
@@ -45,7 +55,18 @@ impl<T> Mutex<T> {
                 return guard;
             }
         }
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.blocked.fetch_add(1, Relaxed);
+        let guard = self.inner.lock().unwrap_or_else(PoisonError::into_inner);
+        self.unblocked.fetch_add(1, Relaxed);
+        guard
+    }
+
+    /// Call it between the steps of a long task. The lock is not fair, so without this the task would
+    /// have it back before a blocked thread had woken up. With no thread blocked, it returns at once.
+    pub(super) fn let_others_in(&self) {
+        let blocked = self.blocked.load(Relaxed);
+        let is_served = || self.unblocked.load(Relaxed).wrapping_sub(blocked) as isize >= 0;
+        (0..MAX_YIELDS).take_while(|_| !is_served()).for_each(|_| std::thread::yield_now());
     }
 }
 

@@ -1,148 +1,177 @@
-//! The task that makes waiting requests expire on time.
+//! The task that makes a partition's deadlines fire on time.
 //!
-//! One timer serves a whole partition, which is far cheaper than one for each request. It is
-//! started by the first poll that has to wait, and ends when it finds no deadline left. Each
-//! runtime that polls a waiting request gets its own, so that no request depends on a runtime that
-//! has stopped.
+//! One timer serves a whole partition, which is far cheaper than one for each request. Each runtime
+//! on which somebody waits gets its own, so that no request depends on a runtime that has stopped. A
+//! task is spawned when a deadline appears, and ends when it finds none left.
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 use std::task::{Poll, Waker, ready};
 
 use tokio::runtime::{self, Handle};
 use tokio::time::{Instant, sleep_until};
 
-use super::partition::Partition;
+use super::waiters::Taken;
 use crate::scheduler::Time;
 
+/// Beyond this many, a runtime that has no task is forgotten for each new one.
+const MAX_RUNTIMES: usize = 64;
+
+/// What a timer task drives.
+pub(super) trait Timed: Send + Sync + 'static {
+    /// Does one batch of what is due, and says when to call again. `None` ends the task.
+    fn on_timer(&self, runtime: runtime::Id, waker: &Waker) -> Option<Instant>;
+
+    fn on_runtime_shutdown(&self, runtime: runtime::Id);
+}
+
 struct Timer {
-    runtime: runtime::Id,
-    /// The task runs again no later than this.
+    runtime: Handle,
+    /// The task runs again no later than this. It is `NEVER` while there is no task.
     wake_at: Time,
     waker: Option<Waker>,
 }
 
+/// Invariant: `covered` is the latest `wake_at`, or zero if no runtime is known.
 #[derive(Default)]
-pub(super) struct Timers(Vec<Timer>);
+pub(super) struct Timers {
+    timers: Vec<Timer>,
+    covered: Time,
+}
 
-/// What is left to do, outside the lock, to have a deadline watched.
-#[must_use]
+/// What is left to do, once the lock is free, to have a deadline watched.
 pub(super) enum Arm {
-    Nothing,
-    Wake(Waker),
+    Wake(Taken),
     Spawn(Handle),
 }
 
 impl Timers {
-    fn get(&mut self, runtime: runtime::Id) -> Option<&mut Timer> {
-        self.0.iter_mut().find(|timer| timer.runtime == runtime)
-    }
-
-    fn remove(&mut self, runtime: runtime::Id) -> Option<Timer> {
-        let position = self.0.iter().position(|timer| timer.runtime == runtime)?;
-        Some(self.0.swap_remove(position))
-    }
-
-    /// Makes sure that the current runtime's timer runs by `deadline`. Outside a runtime there is
-    /// no timer, and requests expire only when the scheduler next runs.
+    /// Remembers the current runtime as one on which somebody waits. If there never is one, requests
+    /// expire only when the scheduler next runs.
     #[inline]
-    pub(super) fn cover(&mut self, deadline: Time) -> Arm {
-        if deadline == Time::NEVER {
-            return Arm::Nothing;
-        }
-        let Ok(handle) = Handle::try_current() else { return Arm::Nothing };
-        match self.get(handle.id()) {
-            Some(timer) if timer.wake_at <= deadline => Arm::Nothing,
-            Some(timer) => {
-                timer.wake_at = Time::ZERO;
-                timer.waker.take().map_or(Arm::Nothing, Arm::Wake)
-            }
-            None => {
-                self.0.push(Timer { runtime: handle.id(), wake_at: Time::ZERO, waker: None });
-                Arm::Spawn(handle)
-            }
+    pub(super) fn add_current_runtime(&mut self) {
+        let Ok(runtime) = Handle::try_current() else { return };
+        if self.position(runtime.id()).is_none() {
+            self.add(runtime);
         }
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    #[cold]
+    fn add(&mut self, runtime: Handle) {
+        let unused = self.timers.iter().position(|timer| timer.wake_at == Time::NEVER);
+        if let Some(position) = unused.filter(|_| self.timers.len() >= MAX_RUNTIMES) {
+            self.timers.remove(position);
+        }
+        self.timers.push(Timer { runtime, wake_at: Time::NEVER, waker: None });
+        self.covered = Time::NEVER;
+    }
+
+    #[inline]
+    fn position(&self, runtime: runtime::Id) -> Option<usize> {
+        self.timers.iter().position(|timer| timer.runtime.id() == runtime)
+    }
+
+    /// Whether there is a task on each known runtime, and at least one.
+    #[inline]
+    pub(super) fn are_running(&self) -> bool {
+        !self.timers.is_empty() && self.covered != Time::NEVER
+    }
+
+    #[inline]
+    pub(super) fn would_miss(&self, deadline: Time) -> bool {
+        deadline < self.covered
+    }
+
+    /// Makes every timer run by `deadline`.
+    pub(super) fn arm(&mut self, deadline: Time) -> Vec<Arm> {
+        let late = self.timers.iter_mut().filter(|timer| timer.wake_at > deadline);
+        let arms = late.map(|timer| match std::mem::replace(&mut timer.wake_at, Time::ZERO) {
+            Time::NEVER => Arm::Spawn(timer.runtime.clone()),
+            _ => Arm::Wake(Taken::new(timer.waker.take())),
+        });
+        let arms = arms.collect();
+        self.update_covered();
+        arms
+    }
+
+    /// Notes when a task runs next. `NEVER` says that it ends.
+    pub(super) fn reschedule(
+        &mut self,
+        runtime: runtime::Id,
+        wake_at: Time,
+        waker: &Waker,
+    ) -> Taken {
+        let Some(position) = self.position(runtime) else { return Taken::default() };
+        let (timer, waker) =
+            (&mut self.timers[position], (wake_at != Time::NEVER).then(|| waker.clone()));
+        timer.wake_at = wake_at;
+        let replaced = std::mem::replace(&mut timer.waker, waker);
+        self.update_covered();
+        Taken::new(replaced)
+    }
+
+    /// Returns the timer's parts, to be dropped once the lock is free.
+    pub(super) fn remove(&mut self, runtime: runtime::Id) -> Option<impl Sized + use<>> {
+        let timer = self.timers.remove(self.position(runtime)?);
+        self.update_covered();
+        Some(timer)
+    }
+
+    fn update_covered(&mut self) {
+        self.covered = self.timers.iter().map(|timer| timer.wake_at).max().unwrap_or(Time::ZERO);
     }
 }
 
 impl Drop for Timers {
     /// The partition is gone, so let its tasks find that out and end.
     fn drop(&mut self) {
-        self.0.drain(..).filter_map(|timer| timer.waker).for_each(Waker::wake);
+        self.timers.drain(..).for_each(|timer| Taken::new(timer.waker).wake());
     }
 }
 
 impl Arm {
-    #[inline]
-    pub(super) fn finish(self, partition: &Arc<Partition>) {
+    pub(super) fn finish(self, target: &Weak<impl Timed>) {
         match self {
-            Self::Nothing => {}
             Self::Wake(waker) => waker.wake(),
-            Self::Spawn(handle) => Task::spawn(&handle, partition),
+            Self::Spawn(runtime) => {
+                runtime.spawn(Task { target: target.clone(), runtime: runtime.id() }.run());
+            }
         }
     }
 }
 
-struct Task {
-    /// Dangling once the task's entry in `Timers` is removed, since a successor may add its own.
-    partition: Weak<Partition>,
+struct Task<T: Timed> {
+    target: Weak<T>,
     runtime: runtime::Id,
 }
 
-impl Task {
-    #[cold]
-    fn spawn(handle: &Handle, partition: &Arc<Partition>) {
-        handle.spawn(Self { partition: Arc::downgrade(partition), runtime: handle.id() }.run());
-    }
-
+impl<T: Timed> Task<T> {
     async fn run(mut self) {
         let mut sleep = pin!(sleep_until(Instant::now()));
         poll_fn(|cx| {
-            while let Some(wake_at) = self.tick(cx.waker()) {
+            let next =
+                self.target.upgrade().and_then(|target| target.on_timer(self.runtime, cx.waker()));
+            let Some(wake_at) = next else { return Poll::Ready(()) };
+            if wake_at > Instant::now() {
                 sleep.as_mut().reset(wake_at);
                 ready!(sleep.as_mut().poll(cx));
             }
-            Poll::Ready(())
+            // More is due already. Other tasks get a turn between batches.
+            cx.waker().wake_by_ref();
+            Poll::Pending
         })
         .await;
-    }
-
-    /// Expires what is due, and says when to do so next.
-    fn tick(&mut self, waker: &Waker) -> Option<Instant> {
-        let partition = self.partition.upgrade()?;
-        let (wake_at, _old_waker) = partition.locked(|state, events| {
-            state.scheduler.begin_at(partition.now(), events);
-            let deadline = state.scheduler.next_deadline();
-            let wake_at = partition
-                .origin
-                .checked_add(deadline.since(Time::ZERO))
-                .filter(|_| deadline != Time::NEVER);
-            let old_waker = match state.timers.get(self.runtime) {
-                Some(timer) if wake_at.is_some() => {
-                    timer.wake_at = deadline;
-                    timer.waker.replace(waker.clone())
-                }
-                _ => state.timers.remove(self.runtime).and_then(|timer| timer.waker),
-            };
-            (wake_at, old_waker)
-        });
-        if wake_at.is_none() {
-            self.partition = Weak::new();
-        }
-        wake_at
+        // The runtime stays known, and may have another task by now.
+        self.target = Weak::new();
     }
 }
 
-impl Drop for Task {
-    /// The runtime is shutting down.
+impl<T: Timed> Drop for Task<T> {
+    /// A task that panics has found a runtime without timers. Its entry stays, so it is not spawned again.
     fn drop(&mut self) {
-        if let Some(partition) = self.partition.upgrade() {
-            drop(partition.locked(|state, _| state.timers.remove(self.runtime)));
+        if let Some(target) = self.target.upgrade().filter(|_| !std::thread::panicking()) {
+            target.on_runtime_shutdown(self.runtime);
         }
     }
 }

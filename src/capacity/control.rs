@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::{Controller, Observation};
-use crate::admission::{Admission, ControlTap, Timings};
+use crate::admission::{Admission, PartitionHandle, Timings};
 use crate::decision::Decision;
 use crate::policy::PolicyError;
 use crate::revision::CapacityRevision;
@@ -39,12 +39,12 @@ impl Admission {
         ceilings: watch::Sender<CapacityRevision>,
     ) -> Result<ControlLoop<C>, PolicyError> {
         let partition = partition.as_ref().to_owned();
-        let tap = ControlTap::new(self.tap(&partition)?);
-        let timings = tap.read().map(|(_, timings)| timings).unwrap_or_default();
+        let handle = self.handle(&partition)?.into_controller();
+        let timings = handle.read().map(|(_, timings)| timings).unwrap_or_default();
         let mut stepper = Stepper {
             partition,
             controller,
-            tap,
+            handle,
             ceilings,
             stepped: Instant::now(),
             timings,
@@ -101,7 +101,7 @@ impl<C> fmt::Debug for ControlLoop<C> {
 struct Stepper<C> {
     partition: String,
     controller: C,
-    tap: ControlTap,
+    handle: PartitionHandle,
     ceilings: watch::Sender<CapacityRevision>,
     /// These two are as of the last step.
     stepped: Instant,
@@ -112,7 +112,7 @@ struct Stepper<C> {
 impl<C: Controller> Stepper<C> {
     /// Returns the time until the next step, or `None` if the partition is gone.
     fn step(&mut self) -> Option<Duration> {
-        let (now, (levels, timings)) = (Instant::now(), self.tap.read()?);
+        let (now, (levels, timings)) = (Instant::now(), self.handle.read()?);
         let seen = Observation {
             now,
             elapsed: now - self.stepped,
@@ -141,6 +141,6 @@ impl<C: Controller> Stepper<C> {
             Some(ceiling) => revision.publish(&self.partition, ceiling, expiry),
             None => revision.remove_ceiling(&self.partition),
         });
-        self.tap.record(decision);
+        self.handle.record(decision);
     }
 }

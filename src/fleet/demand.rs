@@ -1,14 +1,14 @@
 //! What a replica asks of the fleet, in a size that does not grow with its tenants.
 //!
 //! Each tenant's weight is split among the replicas in proportion to its demand at each. Sharing the
-//! ceiling by those portions gives every tenant its fair share of the whole fleet, however it is
+//! ceiling by those factors gives every tenant its fair share of the whole fleet, however it is
 //! spread. The server sizes the leases by them, and each scheduler then shares its lease by them.
 
 use std::cmp::Reverse;
 
-use crate::admission::Slots;
+use crate::admission::Levels;
 use crate::name::{Name, NameMap};
-use crate::scheduler::{Portions, TenantReport};
+use crate::scheduler::{GroupReport, TenantReport, WeightFactors};
 
 /// How many tenants and groups a report names. The rest count as being at this replica only.
 const BUSIEST: usize = 64;
@@ -30,26 +30,28 @@ pub(super) struct Demand {
 }
 
 impl Demand {
-    /// `level` and `portions` are from the last lease.
+    /// `level` and `factors` are from the last lease.
     pub(super) fn of(
         tenants: Vec<TenantReport>,
-        slots: &Slots,
+        levels: &Levels,
         level: f64,
-        portions: &Portions,
+        factors: &WeightFactors,
     ) -> Self {
         let (mut demand, mut groups) = (Self::default(), NameMap::default());
         for tenant in tenants {
             let (usable, TenantReport { name, weight, group, .. }) = (tenant.usable(), tenant);
             match group {
-                Some((group, weight)) => groups.entry(group).or_insert((0, weight)).0 += usable,
+                Some(GroupReport { name: group, weight }) => {
+                    groups.entry(group).or_insert((0, weight)).0 += usable
+                }
                 None => {
-                    demand.add(usable, weight * portions.tenants.get(&name).unwrap_or(&1.0), level)
+                    demand.add(usable, weight * factors.tenants.get(&name).unwrap_or(&1.0), level)
                 }
             }
             demand.busiest.push((Rival::Tenant(name), usable));
         }
         for (name, (usable, weight)) in groups {
-            demand.add(usable, weight * portions.groups.get(&name).unwrap_or(&1.0), level);
+            demand.add(usable, weight * factors.groups.get(&name).unwrap_or(&1.0), level);
             demand.busiest.push((Rival::Group(name), usable));
         }
         demand.busiest.sort_by_key(|&(_, slots)| Reverse(slots));
@@ -57,11 +59,11 @@ impl Demand {
 
         // Headroom and reservations come out of the lease.
         if demand.slots > 0.0 {
-            demand.slots += slots.kept_free as f64;
-            demand.met += slots.kept_free as f64;
+            demand.slots += levels.kept_free as f64;
+            demand.met += levels.kept_free as f64;
         }
         // A lease above the static capacity would be wasted.
-        let capacity = slots.capacity as f64;
+        let capacity = levels.capacity as f64;
         if demand.met >= capacity || demand.met + level * demand.unmet_weight > capacity {
             (demand.met, demand.unmet_weight) = (capacity, 0.0);
         }
@@ -80,16 +82,16 @@ impl Demand {
     }
 
     /// `totals` are the whole fleet's demands from the busiest.
-    pub(super) fn portions(self, totals: &[i64]) -> Portions {
-        let mut portions = Portions::default();
+    pub(super) fn factors(self, totals: &[i64]) -> WeightFactors {
+        let mut factors = WeightFactors::default();
         for ((rival, here), &total) in self.busiest.into_iter().zip(totals) {
-            let portion = here as f64 / total as f64;
+            let factor = here as f64 / total as f64;
             match rival {
-                _ if !(portion > 0.0 && portion < 1.0) => None,
-                Rival::Tenant(name) => portions.tenants.insert(name, portion),
-                Rival::Group(name) => portions.groups.insert(name, portion),
+                _ if !(factor > 0.0 && factor < 1.0) => None,
+                Rival::Tenant(name) => factors.tenants.insert(name, factor),
+                Rival::Group(name) => factors.groups.insert(name, factor),
             };
         }
-        portions
+        factors
     }
 }

@@ -9,10 +9,10 @@ use tokio::time::{Instant, sleep_until};
 use super::demand::Demand;
 use super::server::{Keys, Link, Report};
 use super::{Fleet, FleetCeiling};
-use crate::admission::Tap;
-use crate::policy::PolicyError;
+use crate::admission::{Levels, PartitionHandle};
+use crate::policy::{Fallback, PolicyError};
 use crate::revision::CapacityRevision;
-use crate::scheduler::Portions;
+use crate::scheduler::WeightFactors;
 use crate::telemetry::fleet::FleetSeries;
 
 const TICKS_IN_A_LEASE: u32 = 12;
@@ -23,7 +23,7 @@ pub(super) struct Member {
     id: String,
     tick: Duration,
     link: Link,
-    tap: Tap,
+    handle: PartitionHandle,
     fleet_ceiling: FleetCeiling,
     ceilings: watch::Sender<CapacityRevision>,
     series: FleetSeries,
@@ -31,18 +31,18 @@ pub(super) struct Member {
     fallback: usize,
     published: usize,
     level: f64,
-    portions: Portions,
+    factors: WeightFactors,
 }
 
 impl Member {
     pub(super) fn new(
         fleet: &Fleet,
-        tap: Tap,
+        handle: PartitionHandle,
         fleet_ceiling: FleetCeiling,
         ceilings: watch::Sender<CapacityRevision>,
     ) -> Result<Self, PolicyError> {
-        let stated = tap.slots().and_then(|slots| slots.fallback);
-        let (Some(fallback), Some(series)) = (stated, tap.fleet_series()) else {
+        let stated = handle.levels().and_then(stated_fallback);
+        let (Some(fallback), Some(series)) = (stated, handle.register(FleetSeries::new)) else {
             let field = format!("partition.{:?}.fallback", fleet_ceiling.partition);
             let allowed = "a number: this replica's share while the fleet's server is out of reach";
             return Err(PolicyError::new(field, "not a number", allowed));
@@ -53,14 +53,14 @@ impl Member {
             tick: fleet.tick,
 
             link: Link::new(fleet.server.clone(), Keys::new(&fleet.name, &fleet_ceiling.partition)),
-            tap,
+            handle,
             fleet_ceiling,
             ceilings,
             series,
             fallback,
             published: 0,
             level: f64::INFINITY,
-            portions: Portions::default(),
+            factors: WeightFactors::default(),
         };
         member.publish(0, Instant::now());
         Ok(member)
@@ -76,16 +76,16 @@ impl Member {
 
     /// `None` once the partition is gone.
     async fn step(&mut self, started: Instant) -> Option<()> {
-        let (tenants, slots) = (self.tap.busy_tenants()?, self.tap.slots()?);
-        let demand = Demand::of(tenants, &slots, self.level, &self.portions);
-        self.fallback = slots.fallback.unwrap_or(self.fallback);
+        let (tenants, levels) = (self.handle.busy_tenants()?, self.handle.levels()?);
+        let demand = Demand::of(tenants, &levels, self.level, &self.factors);
+        self.fallback = stated_fallback(levels).unwrap_or(self.fallback);
 
         let report = Report {
             replica: &self.id,
             lifetime: self.tick * TICKS_IN_A_LEASE,
 
             // The feed's watcher may not have put the last lease in force yet.
-            using: slots.using.max(self.published),
+            using: levels.in_flight.max(levels.ceiling).max(self.published),
             fallback: self.fallback,
             fleet_ceiling: self.fleet_ceiling.now(),
             demand: &demand,
@@ -93,16 +93,16 @@ impl Member {
         match self.link.exchange(&report, self.tick * TICKS_OF_PATIENCE).await {
             Ok(lease) => {
                 self.series.leased(lease.replicas, lease.fleet_ceiling);
-                (self.level, self.portions) = (lease.level, demand.portions(&lease.totals));
+                (self.level, self.factors) = (lease.level, demand.factors(&lease.totals));
                 self.publish(lease.slots as usize, started);
             }
             Err(error) => {
                 self.series.failed(&error, self.fallback);
-                (self.level, self.portions) = (f64::INFINITY, Portions::default());
+                (self.level, self.factors) = (f64::INFINITY, WeightFactors::default());
                 self.publish(self.fallback, started);
             }
         }
-        self.tap.set_portions(&self.portions);
+        self.handle.set_weight_factors(&self.factors);
         Some(())
     }
 
@@ -116,8 +116,12 @@ impl Member {
     }
 }
 
+fn stated_fallback(levels: Levels) -> Option<usize> {
+    if let Fallback::Ceiling(slots) = levels.fallback { Some(slots) } else { None }
+}
+
 impl Drop for Member {
     fn drop(&mut self) {
-        self.tap.set_portions(&Portions::default());
+        self.handle.set_weight_factors(&WeightFactors::default());
     }
 }

@@ -109,7 +109,7 @@ impl Fleet {
         ceiling: FleetCeiling,
         ceilings: watch::Sender<CapacityRevision>,
     ) -> Result<impl Future<Output = ()> + Send + use<>, PolicyError> {
-        let tap = admission.tap(&ceiling.partition)?;
+        let handle = admission.handle(&ceiling.partition)?;
         if !admission.follows(&ceilings.subscribe()) {
             return Err(PolicyError::of_setup(
                 "`ceilings` must be the sender of the admission's feed",
@@ -120,7 +120,7 @@ impl Fleet {
                 "a fleet's ceiling must follow another channel than the admission's feed",
             ));
         }
-        Ok(Member::new(self, tap, ceiling, ceilings)?.run())
+        Ok(Member::new(self, handle, ceiling, ceilings)?.run())
     }
 }
 

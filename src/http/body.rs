@@ -9,7 +9,7 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tower::BoxError;
 
-use crate::admission::Permit;
+use crate::admission::{Permit, Progress};
 
 pin_project! {
     /// The response body of [`HttpAdmission`](super::HttpAdmission): the inner service's, passed
@@ -24,14 +24,14 @@ pin_project! {
 pin_project! {
     #[project = KindProjection]
     enum Kind<B> {
-        Inner { #[pin] body: B, permit: Option<Permit> },
+        Inner { #[pin] body: B, permit: Option<Permit>, has_waker: bool },
         Fixed { data: Bytes },
     }
 }
 
 impl<B> ResponseBody<B> {
     pub(crate) fn inner(body: B, permit: Option<Permit>) -> Self {
-        Self { kind: Kind::Inner { body, permit } }
+        Self { kind: Kind::Inner { body, permit, has_waker: false } }
     }
 
     pub(crate) fn fixed(data: Bytes) -> Self {
@@ -56,21 +56,32 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let mut kind = self.project().kind;
         match kind.as_mut().project() {
-            KindProjection::Inner { mut body, permit } => {
-                if let Some(Poll::Ready(rejection)) =
-                    permit.as_mut().map(|permit| permit.poll_revoked(cx.waker()))
-                {
-                    kind.set(Kind::Fixed { data: Bytes::new() });
-                    return Poll::Ready(Some(Err(rejection.into())));
-                }
-                let frame = ready!(body.as_mut().poll_frame(cx));
+            KindProjection::Inner { mut body, permit, has_waker } => {
+                let poll = body.as_mut().poll_frame(cx);
                 // A consumer need not poll again after trailers, or once `is_end_stream` is true.
-                let more_to_come =
-                    matches!(&frame, Some(Ok(frame)) if frame.is_data()) && !body.is_end_stream();
-                match permit.take_if(|_| !more_to_come) {
-                    Some(mut ended) if !matches!(frame, Some(Err(_))) => ended.finish(),
-                    Some(_failed) => {}
-                    None => permit.iter().for_each(Permit::progress),
+                let goes_on = matches!(&poll, Poll::Ready(Some(Ok(frame))) if frame.is_data())
+                    && !body.is_end_stream();
+                // Each poll takes the partition's lock at most once, and most polls not at all.
+                let revocation = permit.as_ref().and_then(|permit| {
+                    let must_look = match &poll {
+                        // An idle timeout may be turned on later, and must then be able to wake the body.
+                        Poll::Pending => {
+                            !std::mem::replace(has_waker, true) || permit.may_be_revoked()
+                        }
+                        Poll::Ready(_) if goes_on => !permit.advance(Progress::Frame),
+                        Poll::Ready(_) => permit.may_be_revoked(),
+                    };
+                    must_look.then(|| permit.revocation(poll.is_pending().then_some(cx.waker())))?
+                });
+                if let Some(rejection) = revocation {
+                    kind.set(Kind::Fixed { data: Bytes::new() });
+                    return Poll::Ready(Some(Err(rejection)));
+                }
+                let frame = ready!(poll);
+                if let Some(mut ended) = permit.take_if(|_| !goes_on) {
+                    if !matches!(frame, Some(Err(_))) {
+                        ended.finish();
+                    }
                 }
                 Poll::Ready(frame.map(|frame| frame.map_err(Into::into)))
             }

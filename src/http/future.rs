@@ -13,6 +13,7 @@ use tower::Service;
 use super::grpc::Grpc;
 use super::layer::Options;
 use super::{Refund, ResponseBody, problem};
+use crate::admission::Progress;
 use crate::layer::{Call, Failure, OnResult, Served};
 use crate::rejection::Rejection;
 
@@ -65,7 +66,7 @@ where
                 }
                 let keep_slot = !*this.release_at_head && !response.body().is_end_stream();
                 let permit = if keep_slot {
-                    permit.stay_alive();
+                    permit.advance(Progress::Head);
                     Some(permit.take())
                 } else {
                     permit.finish();

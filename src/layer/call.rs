@@ -78,7 +78,7 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
     {
         const COMPLETED: &str = "future polled after completion";
         let mut this = self.project();
-        let permit = match ready!(this.pending.poll(cx.waker())) {
+        let permit = match ready!(this.pending.poll(cx)) {
             Ok(permit) => permit,
             Err(rejection) => {
                 this.inner.set(Inner::Done);
@@ -86,12 +86,16 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
             }
         };
         let result = 'result: {
-            if let Poll::Ready(rejection) = permit.poll_revoked(cx.waker()) {
-                break 'result Err(Failure::Rejected(Box::new(rejection)));
+            if permit.is_preemptible() {
+                if let Some(rejection) = permit.revocation(Some(cx.waker())) {
+                    break 'result Err(Failure::Rejected(rejection));
+                }
             }
             if let InnerProjection::Uncalled { service, request } = this.inner.as_mut().project() {
                 if let Err(error) = ready!(service.poll_ready(cx)) {
-                    break 'result Err(Failure::Inner(error));
+                    let result = Err(error);
+                    this.hook.on_result(&result, permit);
+                    break 'result result.map_err(Failure::Inner);
                 }
                 let mut request = request.take().expect(COMPLETED);
                 permit.begin_work();

@@ -26,6 +26,7 @@ pub struct PolicyBuilder {
     pub(super) groups: Declared<f64>,
     pub(super) profiles: Declared<ProfilePolicy>,
     pub(super) other_weight: Option<f64>,
+    pub(super) other_excludes_tiers: bool,
 }
 
 impl PolicyBuilder {
@@ -70,9 +71,18 @@ impl PolicyBuilder {
     }
 
     /// Puts every tenant that the policy names neither itself nor by its group into one group of
-    /// this weight, so that making up new ids gains nothing.
+    /// this weight, so that making up new ids gains nothing. If your customers are known only by their
+    /// tier, also set [`other_excludes_tiers`](Self::other_excludes_tiers), or they join that group too.
     pub fn other_weight(mut self, weight: f64) -> Self {
         self.other_weight = Some(weight);
+        self
+    }
+
+    /// Sets whether a ticket with a declared [tier](Self::tier) counts as named, and so stays out of the
+    /// group of [`other_weight`](Self::other_weight). Leave out the tier of callers who can make up ids.
+    /// Default: `false`.
+    pub fn other_excludes_tiers(mut self, excludes: bool) -> Self {
+        self.other_excludes_tiers = excludes;
         self
     }
 
@@ -129,8 +139,10 @@ impl PolicyBuilder {
             self.tenants.validate("tenant", |path, tenant| tenant.validate(path, &groups))?;
         let tiers = self.tiers.validate("tier", |path, tier| tier.validate(path, &groups))?;
         let default_tenant = self.default_tenant.validate("default_tenant", &groups)?;
-        let restricts_tenants = default_tenant.restrict()
-            || tenants.iter().chain(tiers.iter()).any(|(_, terms)| terms.restrict());
+        let mut tenants_by_lowercase = Declared::default();
+        tenants
+            .names()
+            .for_each(|name| tenants_by_lowercase.insert(name.to_lowercase(), name.clone()));
         let rules = Rules {
             name: self.name.unwrap_or_else(|| Name::new("default")),
             charge: self.charge,
@@ -141,13 +153,14 @@ impl PolicyBuilder {
             tenants,
             tiers,
             default_tenant,
-            restricts_tenants,
+            tenants_by_lowercase,
             groups,
             profiles: self.profiles.validate("profile", |path, profile| profile.validate(path))?,
             other_weight: self
                 .other_weight
                 .map(|weight| valid_weight("other_weight", weight))
                 .transpose()?,
+            other_excludes_tiers: self.other_excludes_tiers,
         };
         Ok(Policy { rules: Arc::new(rules) })
     }

@@ -34,6 +34,11 @@ impl<T> Declared<T> {
         &self.entries[position as usize].1
     }
 
+    #[inline]
+    pub(crate) fn name_at(&self, position: u32) -> &Name {
+        &self.entries[position as usize].0
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }

@@ -23,7 +23,7 @@ pub use partition::{Fallback, PartitionPolicy};
 pub use profile::ProfilePolicy;
 pub(crate) use profile::WeightTable;
 pub use tenant::TenantPolicy;
-pub(crate) use tenant::Terms;
+pub(crate) use tenant::TenantRules;
 
 use crate::name::Name;
 use crate::weight::Weight;
@@ -81,14 +81,15 @@ pub(crate) struct Rules {
     pub(crate) declares_partitions: bool,
     pub(crate) default_partition: u32,
     pub(crate) refuse_unknown_partitions: bool,
-    pub(crate) tenants: Declared<Terms>,
-    pub(crate) tiers: Declared<Terms>,
-    pub(crate) default_tenant: Terms,
-    /// Whether any terms cap, clamp or block.
-    pub(crate) restricts_tenants: bool,
+    pub(crate) tenants: Declared<TenantRules>,
+    pub(crate) tiers: Declared<TenantRules>,
+    pub(crate) default_tenant: TenantRules,
+    /// The declared tenants by their names in lower case, to find a mismatch of case.
+    pub(crate) tenants_by_lowercase: Declared<Name>,
     pub(crate) groups: Declared<Weight>,
     pub(crate) profiles: Declared<WeightTable>,
     pub(crate) other_weight: Option<Weight>,
+    pub(crate) other_excludes_tiers: bool,
 }
 
 impl Rules {
@@ -96,13 +97,8 @@ impl Rules {
         self.partitions.at(self.default_partition)
     }
 
-    /// Whether every tenant is treated alike, as far as its tickets allow.
-    pub(crate) fn is_uniform(&self) -> bool {
-        self.tenants.is_empty()
-            && self.tiers.is_empty()
-            && self.profiles.is_empty()
-            && self.other_weight.is_none()
-            && self.default_tenant == Terms::default()
+    pub(crate) fn observing_partitions(&self) -> impl Iterator<Item = &Name> {
+        self.partitions.iter().filter(|(_, limits)| limits.observe).map(|(name, _)| name)
     }
 }
 

@@ -92,17 +92,9 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
-    /// Whether a slot, once given, may be taken back.
     #[inline]
-    pub(crate) fn revokes(&self) -> bool {
-        self.preemption.is_some() || self.idle_timeout != Duration::MAX
-    }
-
-    /// Whether more than the ceiling decides who may hold a slot.
-    pub(crate) fn has_options(&self) -> bool {
-        let reserves = self.reserved_slots != PerClass::default()
-            || self.reserved_share != PerClass::default();
-        reserves || self.headroom > 0 || self.revokes() || self.observe
+    pub(crate) fn has_idle_timeout(&self) -> bool {
+        self.idle_timeout != Duration::MAX
     }
 }
 

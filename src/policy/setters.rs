@@ -92,14 +92,16 @@ macro_rules! settings_methods {
         }
 
         /// Keeps the last free slots for tenants with nothing in flight, so that a quiet tenant
-        /// need not wait for another's long requests to end. Default: 0.
+        /// need not wait for another's long requests to end. At most this many requests run out of
+        /// turn, so classes and weights still decide the other slots. Default: 0.
         pub fn headroom(mut self, slots: usize) -> Self {
             self.settings.headroom = Some(slots);
             self
         }
 
-        /// Lets a request of this class or higher, which would have to wait, take the slot of the
-        /// newest lower-class request that has not begun its response. That request is refunded and
+        /// Lets a request of this class or higher, which would have to wait, take the slot of a
+        /// lower-class request that has not begun its response: the newest of the tenant that is
+        /// furthest over its share. That request is refunded and
         /// [revoked](crate::Permit::revoked); work that it started may outlive its slot. Default: `None`.
         pub fn preemption(mut self, class: impl Into<Option<crate::Class>>) -> Self {
             self.settings.preemption = Some(class.into());
@@ -107,7 +109,8 @@ macro_rules! settings_methods {
         }
 
         /// [Revokes](crate::Permit::revoked) a request whose response has begun, and has then made
-        /// no [progress](crate::Permit::progress) for this long. Default: `Duration::MAX`, never.
+        /// no [progress](crate::Permit::progress) for this long. A request with a
+        /// [`SlotGuard`](crate::SlotGuard) is never idle. Default: `Duration::MAX`, never.
         pub fn idle_timeout(mut self, timeout: std::time::Duration) -> Self {
             self.settings.idle_timeout = Some(timeout);
             self

@@ -25,12 +25,12 @@ use crate::weight::Weight;
 pub struct TenantPolicy {
     pub(super) weight: Option<f64>,
     /// Its weight is filled in by validation.
-    pub(super) terms: Terms,
+    pub(super) rules: TenantRules,
 }
 
 /// A validated [`TenantPolicy`].
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Terms {
+pub(crate) struct TenantRules {
     pub(crate) weight: Option<Weight>,
     pub(crate) group: Option<Name>,
     pub(crate) max_in_flight: Option<usize>,
@@ -40,7 +40,7 @@ pub(crate) struct Terms {
 }
 
 impl TenantPolicy {
-    /// Terms that set nothing.
+    /// TenantRules that set nothing.
     pub fn new() -> Self {
         Self::default()
     }
@@ -53,32 +53,32 @@ impl TenantPolicy {
 
     /// Puts the tenant in a [declared group](super::PolicyBuilder::group), whatever its tickets say.
     pub fn group(mut self, name: impl AsRef<str>) -> Self {
-        self.terms.group = Some(Name::new(name.as_ref()));
+        self.rules.group = Some(Name::new(name.as_ref()));
         self
     }
 
     /// Caps the slots that the tenant holds, even while others are free. It must be above zero.
     pub fn max_in_flight(mut self, slots: usize) -> Self {
-        self.terms.max_in_flight = Some(slots);
+        self.rules.max_in_flight = Some(slots);
         self
     }
 
     /// Gives the tenant its own
     /// [`max_queued_requests_per_tenant`](super::PolicyBuilder::max_queued_requests_per_tenant).
     pub fn max_queued(mut self, requests: usize) -> Self {
-        self.terms.max_queued = Some(requests);
+        self.rules.max_queued = Some(requests);
         self
     }
 
     /// Lowers the class of the tenant's tickets to this. It never raises one.
     pub fn max_class(mut self, class: Class) -> Self {
-        self.terms.max_class = Some(class);
+        self.rules.max_class = Some(class);
         self
     }
 
     /// Sets whether the tenant's requests are rejected with [`Blocked`](crate::Reason::Blocked).
     pub fn blocked(mut self, blocked: bool) -> Self {
-        self.terms.blocked = Some(blocked);
+        self.rules.blocked = Some(blocked);
         self
     }
 
@@ -86,9 +86,9 @@ impl TenantPolicy {
         &self,
         path: &str,
         groups: &Declared<Weight>,
-    ) -> Result<Terms, PolicyError> {
-        let terms = &self.terms;
-        if let Some(group) = terms.group.as_ref().filter(|group| groups.get(group).is_none()) {
+    ) -> Result<TenantRules, PolicyError> {
+        let rules = &self.rules;
+        if let Some(group) = rules.group.as_ref().filter(|group| groups.get(group).is_none()) {
             return Err(PolicyError::new(
                 format!("{path}.group"),
                 format!("{group:?}"),
@@ -96,7 +96,7 @@ impl TenantPolicy {
             ));
         }
         for (field, cap) in
-            [("max_in_flight", terms.max_in_flight), ("max_queued", terms.max_queued)]
+            [("max_in_flight", rules.max_in_flight), ("max_queued", rules.max_queued)]
         {
             if cap == Some(0) {
                 return Err(PolicyError::new(
@@ -107,13 +107,6 @@ impl TenantPolicy {
             }
         }
         let weight = self.weight.map(|weight| valid_weight(format_args!("{path}.weight"), weight));
-        Ok(Terms { weight: weight.transpose()?, ..terms.clone() })
-    }
-}
-
-impl Terms {
-    /// Whether these do more than share slots out.
-    pub(super) fn restrict(&self) -> bool {
-        *self != Self { weight: self.weight, group: self.group.clone(), ..Self::default() }
+        Ok(TenantRules { weight: weight.transpose()?, ..rules.clone() })
     }
 }

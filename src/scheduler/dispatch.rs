@@ -1,152 +1,99 @@
-//! Who runs next: the class, then the profile, then the fair queue's choice.
+//! Which class gets a free slot: strict priority, with promotion of starved classes, headroom for
+//! tenants that hold nothing, and preemption.
 
-use std::time::Duration;
-
-use super::Scheduler;
-use super::event::{Claim, Event, Events, Kind};
-use super::fair::Set;
-use super::flows::FlowId;
-use super::queue::Exit;
-use super::request::{Request, RequestId, Stage};
-use super::time::Time;
+use super::clock::Time;
+use super::ids::RequestId;
+use super::queue::{Offer, Queue};
+use super::slots::{Access, Slots, Turn};
+use crate::policy::Limits;
 use crate::ticket::Class;
 
-/// A grant is safe from being reclaimed for at least this long, so that one made just before the
-/// deadline, or for a ticket that will not wait at all, can still be collected.
-pub(super) const COLLECTION_GRACE: Duration = Duration::from_millis(10);
-
-/// What bounds the promotion of starved classes.
-pub(super) struct Promotions {
-    pub(super) in_flight: usize,
-    dispatches_since_last: u32,
-    last_class: Class,
+pub(super) struct Choice {
+    pub(super) offer: Offer,
+    pub(super) turn: Turn,
 }
 
-impl Promotions {
-    pub(super) fn new() -> Self {
-        Self { in_flight: 0, dispatches_since_last: u32::MAX, last_class: Class::Bulk }
-    }
-
-    fn have_room(&self, share: f64, ceiling: usize) -> bool {
-        // Without the margin, rounding could turn one in ten into one in eleven.
-        let share = share * (1.0 + 1e-9);
-        (f64::from(self.dispatches_since_last) + 1.0) * share >= 1.0
-            && self.in_flight < ((ceiling as f64 * share) as usize).max(1)
-    }
-
-    fn count(&mut self, class: Class, promoted: bool) {
-        self.dispatches_since_last = self.dispatches_since_last.saturating_add(1);
-        if promoted {
-            *self =
-                Self { in_flight: self.in_flight + 1, dispatches_since_last: 0, last_class: class };
-        }
-    }
+/// A running request that should give its slot to a waiting one.
+pub(super) struct Preemption {
+    pub(super) victim: RequestId,
+    pub(super) for_class: Class,
 }
 
-/// The flow that a class would serve, and how long the class has waited.
-#[derive(Clone, Copy)]
-pub(super) struct Offer {
-    flow: FlowId,
-    waiting_since: Time,
+/// The state of one choice.
+pub(super) struct Dispatch<'a> {
+    pub(super) queue: &'a mut Queue,
+    pub(super) slots: &'a Slots,
+    pub(super) limits: &'a Limits,
+    pub(super) now: Time,
 }
 
-impl Scheduler {
-    /// Fills free slots. Everything that can let a waiting request run ends with this.
+impl Dispatch<'_> {
+    /// The request that should take a free slot.
+    ///
+    /// Headroom is filled only while a tenant with nothing in flight waits for it. That tenant gets
+    /// the slot out of turn, unless as many requests run out of turn as there is headroom. Beyond
+    /// that the ordinary order decides, or many small tenants would take every slot.
     #[inline]
-    pub(super) fn dispatch(&mut self, out: &mut Events) {
-        while self.ready_flows > 0
-            && (self.in_flight < self.ceiling || self.has_options)
-            && self.dispatch_one(out).is_some()
-        {}
-        if self.ready_flows == 0 && self.in_flight < self.ceiling {
-            // Everyone has had all that they may, so nobody owes anything.
-            self.clock.start_era();
-        }
+    pub(super) fn next(&mut self) -> Option<Choice> {
+        let claim = if self.slots.has_headroom() { self.claim_to_headroom() } else { None };
+        let least = if claim.is_some() { Access::Headroom } else { Access::Open };
+        let (class, ordinary) = self.in_order(least)?;
+        let Some(offer) = claim else { return Some(ordinary) };
+        let is_out_of_turn = self.slots.may_skip_turn()
+            && self.slots.access(class) == Access::Headroom
+            && ordinary.turn == Turn::Ordinary
+            && !ordinary.offer.is_empty_handed;
+        Some(if is_out_of_turn { Choice { offer, turn: Turn::OutOfTurn } } else { ordinary })
     }
 
     #[inline(never)]
-    fn dispatch_one(&mut self, out: &mut Events) -> Option<()> {
-        let (offer, promoted) = match self.choose() {
-            Some(choice) => choice,
-            None => {
-                let class = self.preempt(out)?;
-                (self.offer(class, self.in_flight)?, false)
-            }
-        };
-        let id = self.tree[offer.flow].queue.first?;
-        let Request { tenant, lane, .. } = self.requests[id];
-        self.requests[id].promoted = promoted;
-        self.promotions.count(lane.class(), promoted);
-        self.occupy_slot(id);
-        self.dequeue(id, Exit::Dispatched);
-        self.reconsider(tenant);
-        self.grant(id);
-        let kind = Kind::Dispatched { from: Claim::Place, promoted };
-        out.push(Event { kind, tags: self.tags(tenant, lane), wake: Some(id) });
-        Some(())
-    }
-
-    fn grant(&mut self, id: RequestId) {
-        self.requests[id].stage = Stage::Granted { at: self.clock.now };
-        let earliest_reclaim = self.clock.now.plus(COLLECTION_GRACE);
-        if self.requests[id].deadline < earliest_reclaim {
-            self.deadlines.remove(&mut self.requests, id);
-            self.deadlines.insert(&mut self.requests, id, earliest_reclaim);
-        }
-    }
-
-    /// The offer to take, and whether that is a promotion.
-    fn choose(&mut self) -> Option<(Offer, bool)> {
-        let mut classes = Class::ALL.into_iter().rev();
-        let (highest, offer) =
-            classes.find_map(|class| Some((class, self.offer(class, self.in_flight)?)))?;
-        if self.classes[highest].queued < self.queued {
-            if let Some(starved) = self.starved_offer(highest) {
-                return Some((starved, true));
-            }
-        }
-        Some((offer, false))
-    }
-
-    #[inline(never)]
-    fn starved_offer(&mut self, highest: Class) -> Option<Offer> {
-        if !self.promotions.have_room(self.limits.promotion_share, self.ceiling) {
-            return None;
-        }
-        // Downwards from the class that was promoted last, and round again, so that they take turns.
-        let last = self.promotions.last_class;
-        let turns = Class::ALL.into_iter().rev().cycle().skip_while(|&class| class != last);
-        turns.skip(1).take(Class::ALL.len()).filter(|&class| class < highest).find_map(|class| {
-            let offer = self.offer(class, self.in_flight)?;
-            (self.clock.now.since(offer.waiting_since) >= self.limits.starvation_threshold[class])
-                .then_some(offer)
+    fn claim_to_headroom(&mut self) -> Option<Offer> {
+        Class::ALL.into_iter().rev().find_map(|class| {
+            let is_due =
+                self.queue.class_len(class) > 0 && self.slots.access(class) == Access::Headroom;
+            is_due.then(|| self.queue.offer_of_empty_handed(class))?
         })
     }
 
-    /// What the class would run if `in_flight` slots were held.
-    #[inline(always)]
-    pub(super) fn offer(&mut self, class: Class, in_flight: usize) -> Option<Offer> {
-        if self.classes[class].queued == 0 { None } else { self.offer_of_waiting(class, in_flight) }
+    /// The ordinary order, among the classes that have at least this access to a slot.
+    #[inline]
+    fn in_order(&mut self, least: Access) -> Option<(Class, Choice)> {
+        let mut classes = Class::ALL.into_iter().rev();
+        let (highest, offer) =
+            classes.find_map(|class| Some((class, self.offer(class, least)?)))?;
+        let others_wait = self.queue.class_len(highest) < self.queue.len();
+        let promotion = if others_wait { self.promotion(highest, least) } else { None };
+        promotion.or(Some((highest, Choice { offer, turn: Turn::Ordinary })))
     }
 
     #[inline]
-    fn offer_of_waiting(&mut self, class: Class, in_flight: usize) -> Option<Offer> {
-        if self.limits.observe || self.access(class, in_flight)? == Set::All {
-            let (waiting_since, lane) = self.lanes.oldest(class)?;
-            let flow = self.tree.pick(self.lanes[lane].root, Set::All, &self.tariff(lane))?;
-            return Some(Offer { flow, waiting_since });
-        }
-        self.offer_to_empty_handed(class)
+    fn offer(&mut self, class: Class, least: Access) -> Option<Offer> {
+        (self.queue.class_len(class) > 0 && self.slots.access(class) >= least)
+            .then(|| self.queue.offer(class))?
     }
 
-    /// A lane's oldest arrival may be one that headroom keeps waiting, so this compares the candidates.
     #[inline(never)]
-    fn offer_to_empty_handed(&mut self, class: Class) -> Option<Offer> {
-        let offers = self.lanes.keys(class).filter_map(|lane| {
-            let flow =
-                self.tree.pick(self.lanes[lane].root, Set::EmptyHanded, &self.tariff(lane))?;
-            Some(Offer { flow, waiting_since: self.requests[self.tree[flow].queue.first?].arrival })
-        });
-        offers.min_by_key(|offer| offer.waiting_since)
+    fn promotion(&mut self, highest: Class, least: Access) -> Option<(Class, Choice)> {
+        self.slots.promotable().filter(|&class| class < highest).find_map(|class| {
+            let offer = self.offer(class, least)?;
+            (self.now.since(offer.waiting_since) >= self.limits.starvation_threshold[class])
+                .then_some((class, Choice { offer, turn: Turn::Promoted }))
+        })
+    }
+
+    /// Call it only when no waiting request can take a free slot. The victim is of the lowest class
+    /// that has one to spare.
+    #[inline]
+    pub(super) fn preemption(&mut self) -> Option<Preemption> {
+        let least = self.limits.preemption?;
+        let for_class = Class::ALL.into_iter().rfind(|&class| {
+            class >= least
+                && self.slots.would_gain_from_preemption(class)
+                && self.offer(class, Access::None).is_some()
+        })?;
+        let mut donors = (Class::ALL.into_iter())
+            .filter(|&class| class < for_class && self.slots.is_over_reservation(class));
+        let victim = donors.find_map(|class| self.queue.preemption_victim(class))?;
+        Some(Preemption { victim, for_class })
     }
 }

@@ -2,27 +2,44 @@
 
 use arrayvec::ArrayVec;
 
-use super::request::RequestId;
+use super::ids::RequestId;
+use super::slots::Turn;
+use crate::name::Name;
 use crate::rejection::Reason;
 use crate::ticket::Class;
 
-/// The events of one operation, in order. An ordinary one has few enough to need no allocation.
+/// The events of one operation, in order. An ordinary operation has too few to need an allocation.
 #[derive(Default)]
 pub(crate) struct Events {
-    earlier: Vec<Event>,
     latest: ArrayVec<Event, 4>,
     first_wake: Option<RequestId>,
-    /// Whether there are `earlier` ones, or a second request to wake.
-    is_bulky: bool,
+    /// It is set if there are more events, a second request to wake, or a warning.
+    overflow: Option<Box<Overflow>>,
+    wakes_several: bool,
+}
+
+#[derive(Default)]
+struct Overflow {
+    earlier: Vec<Event>,
+    warnings: Vec<Warning>,
 }
 
 impl Events {
-    #[inline(always)]
-    pub(crate) fn push(&mut self, event: Event) {
-        if event.wake.is_some() {
-            self.is_bulky |= self.first_wake.is_some();
-            self.first_wake = self.first_wake.or(event.wake);
-        }
+    #[inline]
+    pub(crate) fn push(&mut self, kind: Kind, labels: Labels) {
+        self.add(Event { kind, labels, wake: None });
+    }
+
+    /// Adds an event that the request's future has to see.
+    #[inline]
+    pub(super) fn push_and_wake(&mut self, kind: Kind, labels: Labels, request: RequestId) {
+        self.wakes_several |= self.first_wake.is_some();
+        self.first_wake = self.first_wake.or(Some(request));
+        self.add(Event { kind, labels, wake: Some(request) });
+    }
+
+    #[inline]
+    fn add(&mut self, event: Event) {
         if self.latest.is_full() {
             self.spill();
         }
@@ -31,51 +48,62 @@ impl Events {
 
     #[cold]
     fn spill(&mut self) {
-        self.is_bulky = true;
-        self.earlier.extend(self.latest.drain(..));
+        self.overflow.get_or_insert_default().earlier.extend(self.latest.drain(..));
     }
 
-    /// The events and the request to wake, if there are few of the one and at most one of the other.
+    #[cold]
+    pub(super) fn warn(&mut self, warning: Warning) {
+        self.overflow.get_or_insert_default().warnings.push(warning);
+    }
+
+    /// The events, if there are few, with no warning and at most one request to wake.
     #[inline]
-    pub(crate) fn as_few(&self) -> Option<(&[Event], Option<RequestId>)> {
-        (!self.is_bulky).then_some((&self.latest, self.first_wake))
+    pub(crate) fn as_few(&self) -> Option<&[Event]> {
+        (self.overflow.is_none() && !self.wakes_several).then_some(&self.latest)
+    }
+
+    #[inline]
+    pub(crate) fn first_wake(&self) -> Option<RequestId> {
+        self.first_wake
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Event> {
-        self.earlier.iter().chain(&self.latest)
+        self.overflow.iter().flat_map(|overflow| &overflow.earlier).chain(&self.latest)
+    }
+
+    pub(crate) fn warnings(&self) -> impl Iterator<Item = &Warning> {
+        self.overflow.iter().flat_map(|overflow| &overflow.warnings)
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Event {
     pub(crate) kind: Kind,
-    pub(crate) tags: Tags,
+    pub(crate) labels: Labels,
     /// The request whose future has something new to see.
     pub(crate) wake: Option<RequestId>,
 }
 
-/// What a request is counted under: positions in the policy in force, kept small.
+/// The metric labels of a request, as positions in the policy in force.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Tags {
+pub(crate) struct Labels {
     pub(crate) class: Class,
-    /// Each is `u16::MAX`, which is past the end of any list of labels, for none.
     pub(crate) tenant: u16,
     pub(crate) tier: u16,
     pub(crate) profile: u16,
 }
 
-impl Tags {
-    #[inline(always)]
-    pub(crate) fn new(
-        class: Class,
-        tenant: Option<u32>,
-        tier: Option<u32>,
-        profile: Option<u32>,
-    ) -> Self {
-        let small = |position: Option<u32>| {
-            position.and_then(|position| position.try_into().ok()).unwrap_or(u16::MAX)
-        };
-        Self { class, tenant: small(tenant), tier: small(tier), profile: small(profile) }
+impl Labels {
+    /// The position of the label `other`. It is past the end of every list of labels.
+    pub(super) const OTHER: u16 = u16::MAX;
+
+    /// The labels of a request that the policy does not name.
+    pub(crate) fn unnamed(class: Class) -> Self {
+        Self { class, tenant: Self::OTHER, tier: Self::OTHER, profile: Self::OTHER }
+    }
+
+    pub(super) fn position(position: Option<u32>) -> u16 {
+        position.and_then(|position| position.try_into().ok()).unwrap_or(Self::OTHER)
     }
 }
 
@@ -90,10 +118,10 @@ pub(crate) enum Claim {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
     Queued,
-    /// It has a slot, in exchange for what it held.
+    /// The request has a slot, in exchange for what it held.
     Dispatched {
         from: Claim,
-        promoted: bool,
+        turn: Turn,
     },
     /// Its future has collected the slot.
     Admitted {
@@ -111,18 +139,29 @@ pub(crate) enum Kind {
         cost: u64,
     },
     Refunded,
-    /// `settled` is its final cost, unless it had one before.
+    /// `settled` is the request's final cost, unless that was reported earlier.
     Released {
         settled: Option<u64>,
     },
-    /// It was running, and its slot was taken back.
+    /// The request was running, and its slot was taken back.
     Revoked {
         reason: Reason,
     },
-    /// It was let in by observe mode. `blocked` if it would have been rejected, not made to wait.
+    /// Observe mode let the request in. `blocked` says that it would have been rejected, not queued.
     Observed {
         blocked: bool,
     },
-    /// Its future must be polled, to arm a timer.
-    NewDeadline,
+    /// The ticket named a tier that the policy does not declare.
+    UnknownTier,
+}
+
+/// A likely mistake in the set-up. Each is reported once.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Warning {
+    UnknownTier(Name),
+    /// The policy or an override names a tenant that differs only in case from one with traffic.
+    CaseMismatch {
+        named: Name,
+        seen: Name,
+    },
 }

@@ -1,69 +1,55 @@
 //! Every queueing and fairness decision for one partition.
 //!
-//! The scheduler reads no clock, takes no lock and wakes nobody: time comes in as an argument and
-//! decisions go out as [`Events`]. Each operation is bracketed by [`begin`](Scheduler::begin) and
-//! [`end`](Scheduler::end), and between operations no request waits that could run. The few steps
-//! that decide nothing for any other request need no brackets, and return their one [`Event`].
-//!
-//! A request goes `arrive` → (`displace`, `queue`) → `dispatch` → `outcome` → `slots`; the other
-//! files hold the structures that those use.
+//! The scheduler reads no clock, takes no lock and wakes nobody. Time comes in through
+//! [`tick`](Scheduler::tick), which starts each operation, and decisions go out as [`Events`]. This
+//! file only puts the components' calls in order. Each component owns its state and its rules.
 
-mod access;
-mod arrive;
-mod backlog;
-mod deadlines;
+mod clock;
+mod config;
 mod dispatch;
-mod displace;
 mod event;
-mod fair;
-mod flows;
-mod lanes;
+mod ids;
 #[cfg(test)]
 mod model;
-mod outcome;
-mod overrides;
-mod portions;
 mod queue;
-mod recent;
-mod request;
-mod revoke;
+mod report;
+mod requests;
+mod retry;
 mod slots;
+mod stats;
 mod store;
-mod survey;
 mod tenants;
-mod terms;
-mod time;
-mod turned_away;
-mod unbooked;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-pub(crate) use arrive::Started;
-pub(crate) use event::{Claim, Event, Events, Kind, Tags};
-pub(crate) use outcome::Admitted;
-pub(crate) use overrides::Throttle;
-pub(crate) use portions::Portions;
-pub(crate) use request::{RequestId, RequestRef};
-pub(crate) use slots::Outcome;
-pub(crate) use survey::{Cursor, TenantReport};
-pub(crate) use time::Time;
+use self::clock::Clock;
+pub(crate) use self::clock::Time;
+use self::config::{Config, Resolved, TenantConfig};
+pub(crate) use self::config::{Throttle, WeightFactors};
+use self::dispatch::{Choice, Dispatch, Preemption};
+pub(crate) use self::event::{Claim, Event, Events, Kind, Labels, Warning};
+pub(crate) use self::ids::RequestId;
+use self::ids::{LaneId, TenantId};
+use self::queue::{Exposure, NewEntry, Queue, TenantFlows};
+pub(crate) use self::report::{GroupReport, TenantReport};
+use self::report::{ShedDemand, describe};
+use self::requests::{COLLECTION_GRACE, CostChange, NewRequest, Request, Requests, Stage};
+pub(crate) use self::requests::{Dismissal, Holder, Outcome, RequestRef};
+use self::retry::{Backlog, RetryAdvice};
+pub(crate) use self::slots::Turn;
+use self::slots::{Access, Slots};
+use self::stats::Rejections;
+use self::store::NameHash;
+pub(crate) use self::store::{Cursor, SideTable};
+use self::tenants::{Eviction, Tenant, Tenants};
+use crate::name::Name;
+use crate::policy::{Charge, Limits, Rules};
+use crate::rejection::{Reason, Verdict};
+use crate::ticket::{Class, PerClass, Ticket};
 
-use self::backlog::Backlog;
-use self::deadlines::Deadlines;
-use self::dispatch::Promotions;
-use self::fair::{Tariff, Tree};
-use self::flows::{Flow, Group};
-use self::lanes::{LaneKey, Lanes};
-use self::overrides::Overrides;
-use self::recent::Rejections;
-use self::request::Request;
-use self::store::{Arena, List, Table};
-use self::tenants::Tenant;
-use self::time::Clock;
-use self::unbooked::Unbooked;
-use crate::name::{Name, NameMap};
-use crate::policy::{Limits, Rules};
-use crate::ticket::PerClass;
+/// The most requests or tenants that one step works on, which keeps each hold of the lock short.
+const BATCH: usize = 256;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Occupancy {
@@ -71,213 +57,941 @@ pub(crate) struct Occupancy {
     pub(crate) queued: usize,
 }
 
+/// A request that has begun to run.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Admitted {
+    pub(crate) preemptible: bool,
+    pub(crate) event: Event,
+}
+
+/// Where a ticket belongs. Working it out adds nothing to any table, so a rejection leaves no trace.
+struct Arrival<'a> {
+    ticket: &'a Ticket,
+    hash: NameHash,
+    tenant: Option<TenantId>,
+    config: TenantConfig,
+    /// Whether the tenant's record already has this config.
+    is_unchanged: bool,
+    lane: LaneId,
+}
+
+/// How far a new policy has been applied.
+#[derive(Default)]
+pub(crate) struct Reconfiguration {
+    tenants: Cursor,
+    groups: Cursor,
+    /// It is set if the idle timeout has changed.
+    requests: Option<Cursor>,
+}
+
+/// Invariants between operations: no request waits that could run, unless `is_mid_dispatch`; and no
+/// request is deferred while any waits.
 pub(crate) struct Scheduler {
-    rules: Arc<Rules>,
-    limits: Limits,
-    policy_version: u32,
-    /// For each tier of the last policy, its position in this one.
-    moved_tiers: Vec<Option<u32>>,
-    overrides: Overrides,
-    portions: Portions,
-    /// Whether the policy or an override tells tenants apart. Most requests skip all look-ups on this.
-    has_terms: bool,
-    /// Whether more than the ceiling can keep a request from a slot, or take one from it.
-    has_options: bool,
-    reserved: PerClass<usize>,
-    /// The smaller of the static capacity and the adaptive ceiling.
-    ceiling: usize,
-    closed: bool,
+    config: Config,
     clock: Clock,
-
-    in_flight: usize,
-    queued: usize,
-    waiting_tenants: usize,
-    /// Flows with a request that no cap of its tenant holds back. While there are any, there is contention.
-    ready_flows: usize,
-    classes: PerClass<Occupancy>,
-    promotions: Promotions,
-
-    requests: Arena<Request>,
-    unbooked: Unbooked,
-    deadlines: Deadlines,
-    /// In the order of dispatch.
-    preemptible: PerClass<List<Request>>,
-    /// The tenants of rejected and revoked requests, which may be forgotten before those find out.
-    dismissed: Arena<Name>,
-    tenants: Table<Tenant>,
-    /// Tenants with nothing queued or in flight, the longest idle first.
-    idle: List<Tenant>,
-    /// Set by whatever can take the tenants over their limit, so that other operations need not look.
-    may_be_overfull: bool,
-    groups: Table<Group>,
-    lanes: Lanes,
-    tree: Tree<Flow>,
-    backlog: Backlog,
+    slots: Slots,
+    tenants: Tenants,
+    requests: Requests,
+    queue: Queue,
     rejections: Rejections,
-    turned_away: Option<NameMap<TenantReport>>,
-    jitter: fastrand::Rng,
+    shed: ShedDemand,
+    retry: RetryAdvice,
+    closed: bool,
+    /// Whether the last dispatch stopped at the end of a batch. The next tick goes on with it.
+    is_mid_dispatch: bool,
 }
 
 impl Scheduler {
     /// `seed` keys the hashing of names, so it must be secret.
     pub(crate) fn new(rules: Arc<Rules>, limits: Limits, seed: u64) -> Self {
-        let mut tree = Tree::new();
-        let mut scheduler = Self {
-            policy_version: 0,
-            moved_tiers: Vec::new(),
-            overrides: Overrides::new(),
-            portions: Portions::default(),
-            has_terms: false,
-            has_options: false,
-            reserved: PerClass::default(),
-            ready_flows: 0,
-            preemptible: PerClass::default(),
-            dismissed: Arena::default(),
-            ceiling: limits.capacity,
-            closed: false,
+        Self {
             clock: Clock::default(),
-            in_flight: 0,
-            queued: 0,
-            waiting_tenants: 0,
-            classes: PerClass::default(),
-            promotions: Promotions::new(),
-            requests: Arena::default(),
-            unbooked: Unbooked::default(),
-            deadlines: Deadlines::new(),
-            tenants: Table::new(seed),
-            idle: List::default(),
-            may_be_overfull: false,
-            groups: Table::new(seed),
-            lanes: Lanes::new(&rules, &mut tree),
-            tree,
-            backlog: Backlog::default(),
+            slots: Slots::new(&limits),
+            tenants: Tenants::new(seed),
+            requests: Requests::new(),
+            queue: Queue::new(&rules, seed),
             rejections: Rejections::default(),
-            turned_away: None,
-            // Clients see the jitter, so it gets only a part of the secret.
-            jitter: fastrand::Rng::with_seed(seed >> 48),
-            rules,
-            limits,
-        };
-        scheduler.note_options();
-        scheduler.reserve_slots();
-        scheduler
-    }
-
-    fn note_options(&mut self) {
-        let has_overrides = !self.overrides.is_empty();
-        self.has_terms = has_overrides || !self.rules.is_uniform();
-        self.has_options =
-            has_overrides || self.rules.restricts_tenants || self.limits.has_options();
-    }
-
-    /// Starts an operation, asking for the time only if it could matter.
-    #[inline]
-    pub(crate) fn begin(&mut self, now: impl FnOnce() -> Time, out: &mut Events) {
-        if self.needs_time() {
-            self.begin_at(now(), out);
-        } else {
-            self.clock.skip_reading();
+            shed: ShedDemand::default(),
+            retry: RetryAdvice::new(seed),
+            config: Config::new(rules, limits),
+            closed: false,
+            is_mid_dispatch: false,
         }
     }
 
-    #[inline]
-    fn needs_time(&self) -> bool {
-        self.clock.is_due()
-            || self.queued > 0
-            || self.in_flight + 1 >= self.ceiling
-            || self.has_options
-    }
+    // Time.
 
-    /// Starts an operation at a known time.
+    /// Moves the clock on, and does one batch of the work that is due.
     #[inline]
-    pub(crate) fn begin_at(&mut self, now: Time, out: &mut Events) {
+    pub(crate) fn tick(&mut self, now: Time, out: &mut Events) {
         self.advance(now);
-        self.expire(out);
+        if self.has_due_work() {
+            self.do_due_work(out);
+        }
     }
 
     #[inline]
     fn advance(&mut self, now: Time) {
-        if !self.unbooked.is_empty() {
-            self.book(now);
-        }
-        self.clock.advance(now, self.ready_flows > 0);
+        self.queue.advance(self.clock.now(), now);
+        self.clock.advance(now);
     }
 
-    /// Ends an operation. Tenants are forgotten only here and on adding one, so that no id that an
-    /// operation holds goes stale under it.
+    /// The scheduler needs no tick before this.
     #[inline]
-    pub(crate) fn end(&mut self) {
-        if self.may_be_overfull {
-            self.trim();
+    pub(crate) fn next_deadline(&self) -> Time {
+        if self.is_mid_dispatch {
+            return Time::ZERO;
+        }
+        let housekeeping = self.config.next_override_expiry().min(self.tenants.next_sweep());
+        self.requests.next_deadline().min(housekeeping)
+    }
+
+    #[inline]
+    pub(crate) fn has_due_work(&self) -> bool {
+        self.next_deadline() <= self.clock.now()
+    }
+
+    #[inline(never)]
+    fn do_due_work(&mut self, out: &mut Events) {
+        let now = self.clock.now();
+        for _ in 0..BATCH {
+            let Some(tenant) = self.config.expired_override(now) else { break };
+            self.replace_override(&tenant, None, out);
+        }
+        if self.tenants.next_sweep() <= now && !self.forget_step() {
+            self.tenants.schedule_sweep(now);
+        }
+        self.expire(out);
+    }
+
+    /// Dismisses the requests that are past their deadline, and hands on their slots.
+    fn expire(&mut self, out: &mut Events) {
+        for _ in 0..BATCH {
+            let Some(id) = self.requests.due(self.clock.now()) else { break };
+            match self.requests[id].stage {
+                // A new policy has turned the timeout off, and has yet to reach this request.
+                Stage::Running(_) if !self.limits().has_idle_timeout() => {
+                    self.requests.clear_deadline(id)
+                }
+                Stage::Running(_) => self.revoke(id, Reason::Idle, Outcome::Unsettled, out),
+                _ => self.reject(id, Reason::TimedOut, out),
+            }
+        }
+        self.dispatch(out);
+    }
+
+    // Arrival.
+
+    /// Takes a request in. Its owner must then `collect` it, `take_rejection` or `cancel` it.
+    #[inline]
+    pub(crate) fn arrive(
+        &mut self,
+        ticket: &Ticket,
+        out: &mut Events,
+    ) -> Result<RequestRef, Verdict> {
+        let arrival = self.identify(ticket, out);
+        match self.screen(&arrival, out)? {
+            Access::Open => Ok(self.start(&arrival, out)),
+            Access::Headroom => Ok(self.contend(&arrival, true, out)),
+            Access::None => self.wait(&arrival, out),
         }
     }
 
-    /// Puts a new policy in force, and returns the old one. Follow it with
-    /// [`reweigh_step`](Self::reweigh_step), and then [`set_adaptive_ceiling`](Self::set_adaptive_ceiling)
-    /// to use any new capacity under the new weights.
+    /// Grants a request a slot now or never. Its owner must `collect` it.
+    pub(crate) fn try_start(
+        &mut self,
+        ticket: &Ticket,
+        out: &mut Events,
+    ) -> Result<RequestRef, Verdict> {
+        let arrival = self.identify(ticket, out);
+        let request = match self.screen(&arrival, out)? {
+            Access::Open => return Ok(self.start(&arrival, out)),
+            Access::Headroom => self.contend(&arrival, false, out),
+            Access::None => return Err(self.turn_away(&arrival, Reason::QueueFull, out)),
+        };
+        self.take_rejection(request.id).map_or(Ok(request), |dismissal| Err(dismissal.verdict))
+    }
+
+    /// Grants a request a slot whatever the ceiling. Its owner must `collect` it.
+    pub(crate) fn adopt(&mut self, ticket: &Ticket, out: &mut Events) -> RequestRef {
+        let arrival = self.identify(ticket, out);
+        let request = self.start(&arrival, out);
+        self.shield(request.id);
+        // Its tier may have raised the tenant's cap.
+        self.dispatch(out);
+        request
+    }
+
+    /// Counts a request that the caller will not let in, and gives its verdict.
+    pub(crate) fn refuse(&mut self, ticket: &Ticket, reason: Reason, out: &mut Events) -> Verdict {
+        let arrival = self.identify(ticket, out);
+        self.turn_away(&arrival, reason, out)
+    }
+
+    #[inline]
+    fn identify<'a>(&mut self, ticket: &'a Ticket, out: &mut Events) -> Arrival<'a> {
+        let hash = self.tenants.hash(&ticket.tenant);
+        let tenant = self.tenants.find(hash, &ticket.tenant);
+        let (config, is_unchanged) = match tenant.map(|id| &self.tenants[id].config) {
+            Some(known) if self.config.matches(known, ticket) => (*known, true),
+            known => {
+                let Resolved { config, has_unknown_tier } = self.config.resolve(ticket, known, out);
+                if has_unknown_tier {
+                    out.push(Kind::UnknownTier, Labels::unnamed(ticket.class));
+                }
+                (config, known == Some(&config))
+            }
+        };
+        let lane = self.queue.lane(self.config.profile(ticket), ticket.class.min(config.max_class));
+        Arrival { ticket, hash, tenant, config, is_unchanged, lane }
+    }
+
+    /// Which slots the request may take, unless it may not even wait. `Headroom` means that it has
+    /// to compete for one with the requests that wait.
+    #[inline]
+    fn screen(&mut self, arrival: &Arrival, out: &mut Events) -> Result<Access, Verdict> {
+        let is_ordinary = arrival.is_unchanged
+            && !(self.closed || arrival.config.blocked || self.is_mid_dispatch);
+        if is_ordinary && self.access(arrival) == Access::Open {
+            return Ok(Access::Open);
+        }
+        self.screen_fully(arrival, out)
+    }
+
+    #[inline(never)]
+    fn screen_fully(&mut self, arrival: &Arrival, out: &mut Events) -> Result<Access, Verdict> {
+        let (observe, blocked) = (self.limits().observe, arrival.config.blocked);
+        if self.closed || (blocked && !observe) {
+            let reason = if self.closed { Reason::Closed } else { Reason::Blocked };
+            return Err(self.turn_away(arrival, reason, out));
+        }
+        if let Some(id) = arrival.tenant.filter(|_| !arrival.is_unchanged) {
+            // A new tier may raise the cap on requests that are waiting, and those go first.
+            self.set_tenant_config(id, arrival.config.with_weight_of(&self.tenants[id].config));
+            self.dispatch(out);
+        }
+        if self.requests.oldest_deferred().is_some() && self.access(arrival) == Access::None {
+            // A grant that nobody has collected may be holding the slot.
+            self.enter_deferred();
+            self.expire(out);
+        }
+        let access = self.access(arrival);
+        if observe && (blocked || access == Access::None) {
+            out.push(Kind::Observed { blocked }, self.labels(&arrival.config, arrival.lane));
+        }
+        Ok(match access {
+            _ if observe => Access::Open,
+            _ if self.is_mid_dispatch => Access::None,
+            Access::Headroom if !self.queue.is_contended() => Access::Open,
+            access => access,
+        })
+    }
+
+    #[inline]
+    fn access(&self, arrival: &Arrival) -> Access {
+        let held = arrival.tenant.map_or(0, |id| self.tenants[id].in_flight);
+        self.slots.access_on_arrival(arrival.lane.class(), held, arrival.config.max_in_flight)
+    }
+
+    /// Remembers the tenant, with the settings of this ticket.
+    #[inline]
+    fn accept(&mut self, arrival: &Arrival, timeout: Duration) -> NewRequest {
+        let tenant = match arrival.tenant {
+            Some(id) if arrival.is_unchanged => id,
+            _ => self.update_tenant(arrival),
+        };
+        let (lane, cost) = (arrival.lane, arrival.ticket.cost);
+        let deadline = self.clock.now().plus(timeout);
+        NewRequest { tenant, lane, cost, arrival: self.clock.stamp_arrival(), deadline }
+    }
+
+    #[inline(never)]
+    fn update_tenant(&mut self, arrival: &Arrival) -> TenantId {
+        if let Some(id) = arrival.tenant {
+            self.set_tenant_config(id, arrival.config);
+            return id;
+        }
+        // Forgetting two for each one added shrinks the table after a peak.
+        _ = self.forget_one(1) && self.forget_one(1);
+        self.tenants.insert(arrival.hash, &arrival.ticket.tenant, arrival.config, &self.clock)
+    }
+
+    /// Grants a slot to a request that need not wait.
+    #[inline]
+    fn start(&mut self, arrival: &Arrival, out: &mut Events) -> RequestRef {
+        let (ticket, class) = (arrival.ticket, arrival.lane.class());
+        let new = self.accept(arrival, self.config.timeout(ticket, class).max(COLLECTION_GRACE));
+        self.slots.occupy(class);
+        self.tenants.start(new.tenant, self.slot_time_rate(new.cost), false, &self.clock);
+        let request = self.requests.insert_deferred(new, self.limits().preemption.is_some());
+        if self.config.may_group(ticket, &arrival.config) {
+            self.requests
+                .set_deferred_group(request.id, self.config.group(ticket, &arrival.config));
+        }
+        if self.queue.len() > 0 || self.requests.has_too_many_deferred() {
+            self.enter_oldest_deferred();
+        }
+        let kind = Kind::Dispatched { from: Claim::Nothing, turn: Turn::Ordinary };
+        out.push(kind, self.labels(&arrival.config, arrival.lane));
+        request
+    }
+
+    /// Gives every deferred request its entry in the queue, and its deadline.
+    pub(crate) fn enter_deferred(&mut self) {
+        while self.enter_oldest_deferred().is_some() {}
+    }
+
+    #[inline(never)]
+    fn enter_oldest_deferred(&mut self) -> Option<()> {
+        let id = self.requests.oldest_deferred()?;
+        let request = &self.requests[id];
+        let Request { tenant, lane, arrival, cost, preemptible, .. } = *request;
+        let load = match self.config.charge() {
+            Charge::SlotTime => cost,
+            Charge::Cost => request.provisional_cost(),
+        };
+        let group = self.requests.deferred_group(id);
+        let new = NewEntry { request: id, lane, group, load, arrival };
+        let entry = self.queue.insert(&mut self.tenants.owner(tenant), new, &self.config);
+        self.queue.start(entry, self.exposure(preemptible));
+        self.requests.undefer(id);
+        self.requests.attach(id, entry);
+        self.update_eligibility(tenant);
+        Some(())
+    }
+
+    /// Lets a request compete for headroom. If it loses, another request has run and left it a place.
+    #[inline(never)]
+    fn contend(&mut self, arrival: &Arrival, may_wait: bool, out: &mut Events) -> RequestRef {
+        let request = self.enqueue(arrival, out);
+        self.dispatch(out);
+        if let Request { stage: Stage::Waiting, tenant, .. } = self.requests[request.id] {
+            if !may_wait {
+                self.reject(request.id, Reason::QueueFull, out);
+            } else if self.tenants[tenant].queued > arrival.config.max_queued {
+                self.reject(request.id, Reason::TenantQueueFull, out);
+            } else {
+                self.expire(out);
+            }
+        }
+        request
+    }
+
+    #[inline(never)]
+    fn wait(&mut self, arrival: &Arrival, out: &mut Events) -> Result<RequestRef, Verdict> {
+        let victim =
+            self.find_place(arrival).map_err(|reason| self.turn_away(arrival, reason, out))?;
+        // A request that will not wait needs no place, though it may still preempt.
+        let will_wait = !self.config.timeout(arrival.ticket, arrival.lane.class()).is_zero();
+        if let Some(victim) = victim.filter(|_| will_wait) {
+            self.reject(victim, Reason::Displaced, out);
+        }
+        let request = self.enqueue(arrival, out);
+        if self.limits().preemption.is_some() {
+            self.dispatch(out);
+        }
+        if !will_wait && matches!(self.requests[request.id].stage, Stage::Waiting) {
+            self.reject(request.id, Reason::TimedOut, out);
+        }
+        Ok(request)
+    }
+
+    /// The request to displace so that this one can wait, or `None` if there is room.
+    #[inline]
+    fn find_place(&mut self, arrival: &Arrival) -> Result<Option<RequestId>, Reason> {
+        let queued = arrival.tenant.map_or(0, |id| self.tenants[id].queued);
+        let reason = match queued >= arrival.config.max_queued {
+            true => Reason::TenantQueueFull,
+            false if self.queue.len() >= self.limits().queue_budget => Reason::QueueFull,
+            false => return Ok(None),
+        };
+        let may_displace = self.limits().displacement && self.limits().queue_budget > 0;
+        let victim = if may_displace { self.victim(arrival, reason) } else { None };
+        victim.map(Some).ok_or(reason)
+    }
+
+    #[inline(never)]
+    fn victim(&mut self, arrival: &Arrival, full: Reason) -> Option<RequestId> {
+        let (Arrival { ticket, config, lane, .. }, no_flows) = (arrival, TenantFlows::default());
+        if let Some(id) = arrival.tenant {
+            // A tenant that keeps asking is not idle, and its demand must be remembered.
+            self.tenants.touch(id, &self.clock);
+        }
+        let flows = arrival.tenant.map_or(&no_flows, |id| &self.tenants[id].flows);
+        if full == Reason::TenantQueueFull {
+            let mut lower = Class::ALL.into_iter().take_while(|&class| class < lane.class());
+            return lower.find_map(|class| self.queue.newest_in_class(flows, class));
+        }
+        let group = self.config.group(ticket, config);
+        let victim =
+            self.queue.displacement_victim(flows, config, *lane, group.as_ref(), &self.config)?;
+        self.queue.newest_of_victim(victim, &self.tenants[victim.tenant].flows)
+    }
+
+    #[inline]
+    fn enqueue(&mut self, arrival: &Arrival, out: &mut Events) -> RequestRef {
+        debug_assert!(self.requests.oldest_deferred().is_none());
+        let Arrival { ticket, ref config, lane, .. } = *arrival;
+        let new = self.accept(arrival, self.config.timeout(ticket, lane.class()));
+        let NewRequest { tenant, cost: load, arrival, .. } = new;
+        let request = self.requests.insert_waiting(new);
+        self.tenants.enqueue(tenant, &self.clock);
+        self.update_eligibility(tenant);
+
+        let group = if self.config.may_group(ticket, config) {
+            self.config.group(ticket, config)
+        } else {
+            None
+        };
+        let new = NewEntry { request: request.id, lane, group: group.as_ref(), load, arrival };
+        let mut owner = self.tenants.owner(tenant);
+        let entry = self.queue.insert(&mut owner, new, &self.config);
+        self.queue.enqueue(entry, owner.flows);
+        self.requests.attach(request.id, entry);
+        out.push(Kind::Queued, self.labels(config, lane));
+        request
+    }
+
+    #[inline(never)]
+    fn turn_away(&mut self, arrival: &Arrival, reason: Reason, out: &mut Events) -> Verdict {
+        let Arrival { ticket, hash, tenant, ref config, lane, .. } = *arrival;
+        out.push(Kind::Rejected { from: Claim::Nothing, reason }, self.labels(config, lane));
+        self.rejections.count(hash, &ticket.tenant, self.clock.period());
+        if reason == Reason::QueueFull {
+            self.shed.count(&ticket.tenant, || {
+                let group = self.config.group(ticket, config).map(|group| group.name);
+                describe(&ticket.tenant, config, group.as_ref(), &self.config)
+            });
+        }
+        self.verdict(reason, tenant, lane)
+    }
+
+    // Dispatch.
+
+    /// Fills free slots. Everything that can let a waiting request run ends with this.
+    #[inline]
+    fn dispatch(&mut self, out: &mut Events) {
+        self.is_mid_dispatch = false;
+        if self.queue.is_contended() && !self.closed {
+            self.dispatch_batch(out);
+        }
+        if !self.queue.is_contended() && !self.slots.is_full() {
+            // Everyone has had all that they may, so nobody owes anything.
+            self.queue.forgive_debts();
+        }
+    }
+
+    #[inline(never)]
+    fn dispatch_batch(&mut self, out: &mut Events) {
+        for _ in 0..BATCH {
+            let (limits, now) = (self.config.limits(), self.clock.now());
+            let may_run = !self.slots.is_full() || limits.observe;
+            let mut order = Dispatch { queue: &mut self.queue, slots: &self.slots, limits, now };
+            let choice = match if may_run { order.next() } else { None } {
+                Some(choice) => Some(choice),
+                None => order.preemption().and_then(|preemption| self.preempt(preemption, out)),
+            };
+            let Some(choice) = choice else { return };
+            self.grant(choice, out);
+        }
+        self.is_mid_dispatch = true;
+    }
+
+    /// Frees the victim's slot, and returns the request that it was freed for.
+    #[cold]
+    fn preempt(&mut self, preemption: Preemption, out: &mut Events) -> Option<Choice> {
+        let Preemption { victim, for_class } = preemption;
+        match self.requests[victim].stage {
+            Stage::Running(_) => self.revoke(victim, Reason::Preempted, Outcome::Refunded, out),
+            _ => self.reject(victim, Reason::Preempted, out),
+        }
+        Some(Choice { offer: self.queue.offer(for_class)?, turn: Turn::Ordinary })
+    }
+
+    #[inline]
+    fn grant(&mut self, Choice { offer, turn }: Choice, out: &mut Events) {
+        let Request { tenant, lane, cost, .. } = self.requests[offer.request];
+        // Promotion and headroom would be for nothing if the slot could be taken straight back.
+        let preemptible = self.limits().preemption.is_some() && turn == Turn::Ordinary;
+        let exposure = self.exposure(preemptible);
+        self.slots.dispatch(lane.class(), turn);
+        self.tenants.start(tenant, self.slot_time_rate(cost), true, &self.clock);
+        let Tenant { in_flight, ref config, .. } = self.tenants[tenant];
+        let (labels, cap) = (self.labels(config, lane), config.max_in_flight);
+        let (flows, eligibility) =
+            (self.tenants.owner(tenant).flows, self.slots.eligibility(in_flight, cap));
+        self.queue.dispatch(offer.entry, flows, eligibility, turn == Turn::OutOfTurn, exposure);
+        self.requests.grant(offer.request, turn, preemptible, self.clock.now());
+        let kind = Kind::Dispatched { from: Claim::Place, turn };
+        out.push_and_wake(kind, labels, offer.request);
+    }
+
+    #[inline]
+    fn exposure(&self, preemptible: bool) -> Exposure {
+        match self.limits().preemption {
+            None => Exposure::Uncounted,
+            Some(_) if preemptible => Exposure::Preemptible,
+            Some(_) => Exposure::Shielded,
+        }
+    }
+
+    /// Tells the queue which slots the tenant's waiting requests may take now.
+    #[inline]
+    fn update_eligibility(&mut self, id: TenantId) {
+        let Tenant { queued: 1.., in_flight, ref config, .. } = self.tenants[id] else { return };
+        let eligibility = self.slots.eligibility(in_flight, config.max_in_flight);
+        self.queue.set_eligibility(self.tenants.owner(id).flows, eligibility);
+    }
+
+    // The end of waiting. None of `collect`, `take_rejection` and `dismissal` needs a tick.
+
+    /// Hands over the request's slot, if it has been granted one. The owner must then `release` it.
+    #[inline]
+    pub(crate) fn collect(&mut self, id: RequestId) -> Option<Admitted> {
+        let waited_seconds = self.requests.collect(id)?;
+        let Request { tenant, lane, cost, preemptible, .. } = self.requests[id];
+        self.tenants.usage_mut(tenant).count_admission(waited_seconds);
+        let labels = self.labels(&self.tenants[tenant].config, lane);
+        let event = Event { kind: Kind::Admitted { waited_seconds, cost }, labels, wake: None };
+        Some(Admitted { preemptible, event })
+    }
+
+    /// Why a request that never ran was rejected, if it has been. The request is then gone.
+    #[inline]
+    pub(crate) fn take_rejection(&mut self, id: RequestId) -> Option<Dismissal> {
+        self.requests.dismissal(id).inspect(|_| self.requests.remove(id))
+    }
+
+    /// Why the request was rejected or revoked, if it has been.
+    #[inline]
+    pub(crate) fn dismissal(&self, id: RequestId) -> Option<Dismissal> {
+        self.requests.dismissal(id)
+    }
+
+    /// The owner gives up a request whose slot or rejection it has not taken.
+    pub(crate) fn cancel(&mut self, id: RequestId, out: &mut Events) {
+        if let Some(from) = self.withdraw(id) {
+            out.push(Kind::Cancelled { from }, self.labels_of(id));
+        }
+        self.requests.remove(id);
+        self.dispatch(out);
+    }
+
+    /// Releases what a request holds that has not begun to run, and says what that was.
+    fn withdraw(&mut self, id: RequestId) -> Option<Claim> {
+        match self.requests[id] {
+            Request { stage: Stage::Waiting, entry: Some(entry), tenant, .. } => {
+                self.requests.clear_deadline(id);
+                self.queue.withdraw(entry, &self.tenants[tenant].flows);
+                self.tenants.withdraw(tenant, &self.clock);
+                Some(Claim::Place)
+            }
+            Request { stage: Stage::Granted { .. }, .. } => {
+                self.vacate(id, None);
+                Some(Claim::Slot)
+            }
+            _ => None,
+        }
+    }
+
+    /// Rejects a request that has not begun to run.
+    fn reject(&mut self, id: RequestId, reason: Reason, out: &mut Events) {
+        let Request { tenant, entry, .. } = self.requests[id];
+        let Tenant { name, config, .. } = &self.tenants[tenant];
+        self.rejections.count(self.tenants.hash(name), name, self.clock.period());
+        if matches!(reason, Reason::TimedOut | Reason::QueueFull) {
+            let group = entry.and_then(|entry| self.queue.group_of(entry));
+            self.shed.count(name, || describe(name, config, group, &self.config));
+        }
+        if let Some(from) = self.withdraw(id) {
+            self.dismiss(id, reason, Kind::Rejected { from, reason }, out);
+        }
+    }
+
+    /// Takes the slot of a running request back.
+    fn revoke(&mut self, id: RequestId, reason: Reason, outcome: Outcome, out: &mut Events) {
+        self.conclude(id, outcome, out);
+        self.vacate(id, self.requests[id].metered());
+        self.dismiss(id, reason, Kind::Revoked { reason }, out);
+    }
+
+    fn dismiss(&mut self, id: RequestId, reason: Reason, kind: Kind, out: &mut Events) {
+        let Request { tenant, lane, .. } = self.requests[id];
+        let verdict = self.verdict(reason, Some(tenant), lane);
+        self.requests.dismiss(id, Dismissal { verdict, tenant: self.tenants[tenant].name.clone() });
+        out.push_and_wake(kind, self.labels_of(id), id);
+    }
+
+    fn verdict(&mut self, reason: Reason, tenant: Option<TenantId>, lane: LaneId) -> Verdict {
+        let tenant = tenant.map(|id| &self.tenants[id]);
+        let equal_share = self.slots.ceiling() as f32 / self.tenants.waiting().max(1) as f32;
+        let own_hold = tenant.and_then(|tenant| tenant.usage.typical_hold_micros());
+        let backlog = Backlog {
+            queued: tenant.map_or(0, |tenant| tenant.queued),
+            slots: equal_share.max(tenant.map_or(0.0, |tenant| tenant.in_flight as f32)),
+            hold_micros: own_hold.unwrap_or(self.queue.typical_hold_micros(lane) as f32),
+        };
+        self.retry.verdict(reason, backlog)
+    }
+
+    // Running requests.
+
+    /// The request's id, if it has not ended.
+    pub(crate) fn resolve(&self, request: RequestRef) -> Option<RequestId> {
+        self.requests.resolve(request)
+    }
+
+    /// Adds to the cost that a running request is known to have had. That is progress too, once the
+    /// response has begun.
+    pub(crate) fn meter(&mut self, id: RequestId, cost: u64) {
+        self.restart_idle_time(id);
+        if let Some(change) = self.requests.meter(id, cost) {
+            self.recharge(id, change);
+        }
+    }
+
+    /// Makes the cost final, unless it is already. The slot stays held.
+    pub(crate) fn conclude(&mut self, id: RequestId, outcome: Outcome, out: &mut Events) {
+        let Some(change) = self.requests.conclude(id, outcome) else { return };
+        self.recharge(id, change);
+        let settled = Kind::Settled { cost: change.after };
+        out.push(
+            if outcome == Outcome::Refunded { Kind::Refunded } else { settled },
+            self.labels_of(id),
+        );
+    }
+
+    #[inline]
+    fn recharge(&mut self, id: RequestId, CostChange { before, after }: CostChange) {
+        if self.config.charge() == Charge::Cost {
+            let request = &self.requests[id];
+            if let Some(entry) = request.entry {
+                self.queue.recharge(entry, before, after, request.provisional_cost());
+            }
+            let usage = self.tenants.usage_mut(request.tenant);
+            usage.update(&self.clock);
+            usage.add_cost(after as i64 - before as i64);
+        }
+    }
+
+    /// The response has begun, or gone on. The request is safe from preemption, and its idle time
+    /// starts again. This needs a tick only under an idle timeout. Returns whether it is running.
+    pub(crate) fn progress(&mut self, id: RequestId) -> bool {
+        let is_running = self.requests.begin_response(id);
+        if is_running {
+            self.shield(id);
+            self.restart_idle_time(id);
+        }
+        is_running
+    }
+
+    fn restart_idle_time(&mut self, id: RequestId) {
+        if self.requests.can_go_idle(id) {
+            if self.limits().has_idle_timeout() {
+                self.enter_deferred();
+            }
+            self.requests.set_idle_deadline(id, self.clock.now().plus(self.limits().idle_timeout));
+        }
+    }
+
+    fn shield(&mut self, id: RequestId) {
+        if let (true, Some(entry)) = (self.requests.shield(id), self.requests[id].entry) {
+            self.queue.shield(entry);
+        }
+    }
+
+    /// Adds a guard to a running request, which must be `release`d too. The slot is then never taken
+    /// back, because the work is out of the layer's reach. This needs no tick.
+    pub(crate) fn add_guard(&mut self, id: RequestId) -> bool {
+        let is_running = self.requests.add_guard(id);
+        if is_running {
+            self.shield(id);
+        }
+        is_running
+    }
+
+    /// One holder lets go. The last frees the slot.
+    #[inline]
+    pub(crate) fn release(&mut self, id: RequestId, holder: Holder, out: &mut Events) {
+        if !self.requests.let_go(id, holder) {
+            return self.restart_idle_time(id);
+        }
+        let change = self.requests.conclude(id, Outcome::Unsettled);
+        change.into_iter().for_each(|change| self.recharge(id, change));
+        // A revoked request has no slot left to free.
+        if let Some(cost) = self.requests[id].metered() {
+            out.push(Kind::Released { settled: change.map(|_| cost) }, self.labels_of(id));
+            self.vacate(id, Some(cost));
+        }
+        self.requests.remove(id);
+        self.dispatch(out);
+    }
+
+    /// Frees a request's slot. `final_cost` is `None` if it never ran.
+    #[inline]
+    fn vacate(&mut self, id: RequestId, final_cost: Option<u64>) {
+        let Request { tenant, lane, cost, entry, turn, .. } = self.requests[id];
+        self.slots.vacate(lane.class(), turn);
+        self.tenants.finish(tenant, self.slot_time_rate(cost), &self.clock);
+        let Some(entry) = entry else { return self.requests.undefer(id) };
+        self.requests.clear_deadline(id);
+        let held_micros = self.queue.finish(entry, final_cost);
+        if held_micros > 0 {
+            self.tenants.usage_mut(tenant).observe_hold(held_micros);
+        }
+        self.update_eligibility(tenant);
+    }
+
+    /// The usage that a running request adds for each microsecond.
+    #[inline]
+    fn slot_time_rate(&self, cost: u64) -> u64 {
+        if self.config.charge() == Charge::SlotTime { cost } else { 0 }
+    }
+
+    // Changes from outside. Those that return a `bool` are steps, and say whether to call again.
+
+    /// Puts a new policy in force, and returns the old one. It takes the place of a tick, whose events
+    /// would be counted under the wrong labels. Follow it with `reconfigure_step`, and then with
+    /// `set_adaptive_ceiling`, which puts any new capacity to use under the new weights.
     pub(crate) fn reconfigure(
         &mut self,
         rules: Arc<Rules>,
         limits: Limits,
         now: Time,
-    ) -> Arc<Rules> {
+    ) -> (Arc<Rules>, Reconfiguration) {
         self.advance(now);
-        self.lanes.declare(&rules, &mut self.tree);
-        self.ceiling = self.ceiling.min(limits.capacity);
-        self.limits = limits;
-        self.may_be_overfull = true;
-        self.policy_version = self.policy_version.wrapping_add(1);
-        self.moved_tiers =
-            self.rules.tiers.names().map(|name| rules.tiers.position(name)).collect();
-        let old = std::mem::replace(&mut self.rules, rules);
-        self.note_options();
-        self.reserve_slots();
-        old
+        self.enter_deferred();
+        self.queue.declare_profiles(&rules);
+        self.slots.configure(&limits, self.slots.ceiling());
+        let requests = (limits.idle_timeout != self.limits().idle_timeout).then(Cursor::default);
+        (self.config.replace(rules, limits), Reconfiguration { requests, ..Default::default() })
     }
 
-    pub(crate) fn set_adaptive_ceiling(&mut self, adaptive: Option<usize>, out: &mut Events) {
-        self.ceiling = self.limits.capacity.min(adaptive.unwrap_or(usize::MAX));
-        self.reserve_slots();
+    pub(crate) fn reconfigure_step(
+        &mut self,
+        progress: &mut Reconfiguration,
+        out: &mut Events,
+    ) -> bool {
+        let tenants = self.tenants.scan(&mut progress.tenants, BATCH);
+        tenants.iter().flatten().for_each(|&id| self.refresh_tenant(id, out));
+        let requests =
+            progress.requests.as_mut().and_then(|cursor| self.requests.scan(cursor, BATCH));
+        requests.iter().flatten().for_each(|&id| self.restart_idle_time(id));
+        let has_groups = self.queue.reweigh_groups(&mut progress.groups, BATCH, &self.config);
+        tenants.is_some() || requests.is_some() || has_groups
+    }
+
+    fn refresh_tenant(&mut self, id: TenantId, out: &mut Events) {
+        let Tenant { name, config, .. } = &self.tenants[id];
+        let config = self.config.refresh(name, config, out);
+        self.set_tenant_config(id, config);
+    }
+
+    /// Applies the settings to the tenant's waiting requests too, which may let some of them run.
+    fn set_tenant_config(&mut self, id: TenantId, config: TenantConfig) {
+        self.tenants.set_config(id, config);
+        self.queue.reweigh_tenant(&self.tenants.owner(id), &self.config);
+        self.update_eligibility(id);
+    }
+
+    pub(crate) fn set_adaptive_ceiling(&mut self, ceiling: Option<usize>, out: &mut Events) {
+        self.slots.configure(self.config.limits(), ceiling.unwrap_or(usize::MAX));
         self.dispatch(out);
     }
 
-    pub(crate) fn limits(&self) -> &Limits {
-        &self.limits
+    /// Service from now on counts at the scaled weights. It takes time in proportion to the names listed.
+    pub(crate) fn set_weight_factors(&mut self, new: &WeightFactors, out: &mut Events) {
+        let old = self.config.set_weight_factors(new.clone());
+        for name in old.tenants.keys().chain(new.tenants.keys()) {
+            self.tenants.get(name).into_iter().for_each(|id| self.refresh_tenant(id, out));
+        }
+        for name in old.groups.keys().chain(new.groups.keys()) {
+            self.queue.reweigh_group(name, &self.config);
+        }
     }
 
-    pub(crate) fn ceiling(&self) -> usize {
-        self.ceiling
+    /// Sets or lifts a tenant's override, and returns how many requests the tenant has waiting. Follow
+    /// it with `evict_step` if those are to go, and then with `resume`.
+    pub(crate) fn set_override(
+        &mut self,
+        name: &Name,
+        throttle: Option<Throttle>,
+        out: &mut Events,
+    ) -> usize {
+        let tenant = self.replace_override(name, throttle, out);
+        if tenant.is_none() && throttle.is_some() {
+            // The name may be misspelt. Tenants beyond this batch are checked at their next request.
+            for id in self.tenants.scan(&mut Cursor::default(), BATCH).into_iter().flatten() {
+                let seen = &self.tenants[id].name;
+                if seen.as_bytes().eq_ignore_ascii_case(name.as_bytes()) {
+                    self.config.check_case(seen, out);
+                }
+            }
+        }
+        tenant.map_or(0, |id| self.tenants[id].queued as usize)
     }
 
-    pub(crate) fn classes(&self) -> PerClass<Occupancy> {
-        self.classes
+    /// Fills the slots that a change has made available.
+    pub(crate) fn resume(&mut self, out: &mut Events) -> bool {
+        self.dispatch(out);
+        self.is_mid_dispatch
     }
 
-    pub(crate) fn occupancy(&self) -> Occupancy {
-        Occupancy { in_flight: self.in_flight, queued: self.queued }
+    fn replace_override(
+        &mut self,
+        name: &Name,
+        throttle: Option<Throttle>,
+        out: &mut Events,
+    ) -> Option<TenantId> {
+        self.config.set_override(name, throttle);
+        self.tenants.get(name).inspect(|&id| self.refresh_tenant(id, out))
     }
 
-    pub(crate) fn is_drained(&self) -> bool {
-        self.in_flight == 0 && self.queued == 0
+    /// Rejects some of a tenant's waiting requests, and takes them off `left`.
+    pub(crate) fn evict_step(
+        &mut self,
+        tenant: &Name,
+        reason: Reason,
+        left: &mut usize,
+        out: &mut Events,
+    ) -> bool {
+        let Some(tenant) = self.tenants.get(tenant) else { return false };
+        for _ in 0..BATCH.min(*left) {
+            let Some(id) = self.queue.any_waiting(&self.tenants[tenant].flows) else {
+                return false;
+            };
+            self.reject(id, reason, out);
+            *left -= 1;
+        }
+        *left > 0
     }
 
-    pub(crate) fn tracked_tenants(&self) -> usize {
-        self.tenants.items.len()
+    /// Rejects every request that arrives from now on, and some of those that wait.
+    pub(crate) fn close_step(&mut self, cursor: &mut Cursor, out: &mut Events) -> bool {
+        self.closed = true;
+        for id in self.requests.scan(cursor, BATCH).into_iter().flatten() {
+            if matches!(self.requests[id].stage, Stage::Waiting) {
+                self.reject(id, Reason::Closed, out);
+            }
+        }
+        self.queue.len() > 0
     }
 
-    /// No request or override expires before this.
-    pub(crate) fn next_deadline(&self) -> Time {
-        self.deadlines.soonest().min(self.overrides.soonest)
+    // Forgetting tenants.
+
+    /// Ends an operation. Tenants are forgotten only here, in a tick and on adding one, so that no
+    /// id goes stale while an operation holds it.
+    #[inline]
+    pub(crate) fn trim(&mut self) {
+        if self.is_overfull(0) {
+            self.forget_step();
+        }
+    }
+
+    /// Forgets some tenants that are too many, or have been idle for long.
+    #[inline(never)]
+    pub(crate) fn forget_step(&mut self) -> bool {
+        (0..BATCH / 2).all(|_| self.forget_one(0))
+    }
+
+    /// Whether tenants must be forgotten before `extra` more are added. Flows count too, since one
+    /// tenant can have many.
+    #[inline]
+    fn is_overfull(&self, extra: usize) -> bool {
+        let limit = self.limits().max_tracked_tenants;
+        self.tenants.len() + extra > limit || self.queue.flow_count() > limit.saturating_mul(4)
+    }
+
+    fn forget_one(&mut self, extra: usize) -> bool {
+        let is_overfull = self.is_overfull(extra);
+        match self.tenants.next_eviction(is_overfull, &self.clock, |flows| self.queue.debt(flows)) {
+            Eviction::Forget(id) => {
+                self.queue.forget(self.tenants.owner(id).flows);
+                self.tenants.remove(id);
+                true
+            }
+            Eviction::Spared => true,
+            Eviction::Done => false,
+        }
+    }
+
+    // Readings.
+
+    #[inline]
+    pub(crate) fn now(&self) -> Time {
+        self.clock.now()
     }
 
     #[inline]
-    fn tariff(&self, lane: LaneKey) -> Tariff {
-        Tariff {
-            charge: self.rules.charge,
-            now: self.clock.contended_time(),
-            era: self.clock.era(),
-            contended: self.ready_flows > 0,
-            typical_hold: self.lanes[lane].typical_hold(),
-        }
+    pub(crate) fn limits(&self) -> &Limits {
+        self.config.limits()
+    }
+
+    pub(crate) fn ceiling(&self) -> usize {
+        self.slots.ceiling()
+    }
+
+    /// How many slots headroom and reservations may be keeping from the requests that wait.
+    pub(crate) fn kept_free(&self) -> usize {
+        self.slots.kept_free().min(self.limits().capacity)
+    }
+
+    pub(crate) fn classes(&self) -> PerClass<Occupancy> {
+        PerClass::from_fn(|class| Occupancy {
+            in_flight: self.slots.class_in_flight(class),
+            queued: self.queue.class_len(class),
+        })
+    }
+
+    #[inline]
+    pub(crate) fn occupancy(&self) -> Occupancy {
+        Occupancy { in_flight: self.slots.in_flight(), queued: self.queue.len() }
+    }
+
+    pub(crate) fn tracked_tenants(&self) -> usize {
+        self.tenants.len()
+    }
+
+    /// The tenants that were rejected most lately, and how often.
+    pub(crate) fn recent_rejections(&mut self) -> impl Iterator<Item = (&Name, u64)> {
+        self.rejections.counts(self.clock.period())
+    }
+
+    /// The requests that were shed since the last call, by tenant.
+    pub(crate) fn take_shed(&mut self) -> crate::name::NameMap<TenantReport> {
+        self.shed.take()
+    }
+
+    /// Reports on some more tenants, or returns `None` after the last.
+    pub(crate) fn report_step(
+        &mut self,
+        cursor: &mut Cursor,
+        with_idle: bool,
+    ) -> Option<Vec<TenantReport>> {
+        self.enter_deferred();
+        let tenants = self.tenants.scan(cursor, 2 * BATCH)?.into_iter().map(|id| &self.tenants[id]);
+        let reports = tenants.filter(|tenant| with_idle || !tenant.is_idle()).map(|tenant| {
+            let (mut usage, group) = (tenant.usage, self.queue.newest_group(&tenant.flows));
+            usage.update(&self.clock);
+            TenantReport {
+                in_flight: tenant.in_flight as usize,
+                queued: tenant.queued as usize,
+                usage: usage.used(),
+                mean_wait: usage.mean_wait(),
+                ..describe(&tenant.name, &tenant.config, group, &self.config)
+            }
+        });
+        Some(reports.collect())
+    }
+
+    #[inline]
+    fn labels(&self, tenant: &TenantConfig, lane: LaneId) -> Labels {
+        self.config.labels(tenant, lane.class(), self.queue.profile_label(lane))
+    }
+
+    #[inline]
+    fn labels_of(&self, id: RequestId) -> Labels {
+        let Request { tenant, lane, .. } = self.requests[id];
+        self.labels(&self.tenants[tenant].config, lane)
     }
 }

@@ -1,214 +1,259 @@
-//! Holding a slot, and what it costs: provisional charges, metering, settlement and release.
+//! Whether a request may start now: the ceiling, reservations, headroom and tenants' caps.
 
-use super::Scheduler;
-use super::deadlines::Filed;
-use super::event::{Event, Events, Kind};
-use super::fair::Adjustment;
-use super::request::{Request, RequestId, RequestRef, Running, Stage};
-use super::tenants::Tenant;
-use crate::policy::Charge;
-use crate::ticket::{Class, MAX_COST};
+use crate::policy::Limits;
+use crate::ticket::{Class, PerClass};
 
-/// How a request's cost is made final. The first outcome wins.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Outcome {
-    Settled(u64),
-    Refunded,
-    /// Nobody said: the larger of the estimate and what was metered stands.
-    Unsettled,
+/// Which requests of a class may take a slot.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub(super) enum Access {
+    /// No slot is free for the class.
+    None,
+    /// Only headroom is free. It may be filled while a tenant with nothing in flight wants a slot.
+    Headroom,
+    Open,
 }
 
-impl Scheduler {
-    #[inline(always)]
-    pub(super) fn occupy_slot(&mut self, id: RequestId) {
-        self.count_slot(self.requests[id].lane.class());
-        self.open_account(id);
+/// Which slots a tenant may take, given those that it holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Eligibility {
+    Capped,
+    #[default]
+    Ordinary,
+    /// It has nothing in flight, and the policy keeps headroom for such tenants.
+    EmptyHanded,
+}
+
+/// Why a request has its slot.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Turn {
+    Ordinary,
+    /// Its class was starved by higher ones.
+    Promoted,
+    /// It took headroom, ahead of the request that the ordinary order had picked.
+    OutOfTurn,
+}
+
+/// Invariants: `in_flight` is the sum of `by_class`, and the reservations leave one slot open to all.
+pub(super) struct Slots {
+    /// The smaller of the static capacity and the adaptive ceiling.
+    ceiling: usize,
+    in_flight: usize,
+    by_class: PerClass<usize>,
+    reserved: PerClass<usize>,
+    has_reservations: bool,
+    headroom: usize,
+    observe: bool,
+    out_of_turn: usize,
+    promotion_share: f64,
+    promoted: usize,
+    dispatches_since_promotion: u32,
+    last_promoted: Class,
+}
+
+impl Slots {
+    pub(super) fn new(limits: &Limits) -> Self {
+        let mut slots = Self {
+            ceiling: 0,
+            in_flight: 0,
+            by_class: PerClass::default(),
+            reserved: PerClass::default(),
+            has_reservations: false,
+            headroom: 0,
+            observe: false,
+            out_of_turn: 0,
+            promotion_share: 0.0,
+            promoted: 0,
+            dispatches_since_promotion: u32::MAX,
+            last_promoted: Class::Bulk,
+        };
+        slots.configure(limits, limits.capacity);
+        slots
+    }
+
+    /// Sets the ceiling, up to the capacity. Reservations are worked out afresh, higher classes
+    /// first, so that none drifts as the ceiling moves.
+    pub(super) fn configure(&mut self, limits: &Limits, ceiling: usize) {
+        self.ceiling = ceiling.min(limits.capacity);
+        (self.headroom, self.observe) = (limits.headroom, limits.observe);
+        // Without the margin, rounding could turn one in ten into one in eleven.
+        let margin = 1.0 + 1e-9;
+        self.promotion_share = limits.promotion_share * margin;
+        let mut left = self.ceiling.saturating_sub(1);
+        for class in Class::ALL.into_iter().rev() {
+            let by_share = (self.ceiling as f64 * limits.reserved_share[class] * margin) as usize;
+            self.reserved[class] = limits.reserved_slots[class].max(by_share).min(left);
+            left -= self.reserved[class];
+        }
+        self.has_reservations = self.reserved != PerClass::default();
     }
 
     #[inline]
-    pub(super) fn count_slot(&mut self, class: Class) {
+    pub(super) fn ceiling(&self) -> usize {
+        self.ceiling
+    }
+
+    #[inline]
+    pub(super) fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
+    pub(super) fn class_in_flight(&self, class: Class) -> usize {
+        self.by_class[class]
+    }
+
+    #[inline]
+    pub(super) fn is_full(&self) -> bool {
+        self.in_flight >= self.ceiling
+    }
+
+    fn unused_reservation(&self, class: Class) -> usize {
+        self.reserved[class].saturating_sub(self.by_class[class])
+    }
+
+    /// How many slots headroom and reservations may be keeping from the requests that wait.
+    pub(super) fn kept_free(&self) -> usize {
+        let unused: usize = Class::ALL.map(|class| self.unused_reservation(class)).iter().sum();
+        unused.saturating_add(self.headroom)
+    }
+
+    /// The slots that the class could take if `in_flight` were held.
+    #[inline]
+    fn free_for(&self, class: Class, in_flight: usize) -> usize {
+        let free = self.ceiling.saturating_sub(in_flight);
+        if !self.has_reservations {
+            return free;
+        }
+        let others = Class::ALL.into_iter().filter(|&other| other != class);
+        free.saturating_sub(others.map(|other| self.unused_reservation(other)).sum())
+    }
+
+    /// What the policy allows the class, whether or not it is enforced.
+    #[inline]
+    fn allowed(&self, class: Class) -> Access {
+        match self.free_for(class, self.in_flight) {
+            0 => Access::None,
+            free if free <= self.headroom => Access::Headroom,
+            _ => Access::Open,
+        }
+    }
+
+    /// Which waiting requests of the class may take a slot.
+    #[inline]
+    pub(super) fn access(&self, class: Class) -> Access {
+        if self.observe { Access::Open } else { self.allowed(class) }
+    }
+
+    /// Which slots the tenant's waiting requests may take.
+    #[inline]
+    pub(super) fn eligibility(&self, held: u32, cap: u32) -> Eligibility {
+        match held {
+            _ if self.observe => Eligibility::Ordinary,
+            _ if held >= cap => Eligibility::Capped,
+            0 if self.headroom > 0 => Eligibility::EmptyHanded,
+            _ => Eligibility::Ordinary,
+        }
+    }
+
+    /// What the policy allows a new request of a tenant that holds `held` slots, enforced or not.
+    #[inline]
+    pub(super) fn access_on_arrival(&self, class: Class, held: u32, cap: u32) -> Access {
+        match self.allowed(class) {
+            _ if held >= cap => Access::None,
+            Access::Headroom if held > 0 => Access::None,
+            access => access,
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_headroom(&self) -> bool {
+        self.headroom > 0
+    }
+
+    /// Whether one more request may be admitted out of turn.
+    pub(super) fn may_skip_turn(&self) -> bool {
+        self.out_of_turn < self.headroom
+    }
+
+    /// Whether one slot taken from another class would let this class run. Headroom is no obstacle,
+    /// because the exchange leaves as many slots free as before.
+    pub(super) fn would_gain_from_preemption(&self, class: Class) -> bool {
+        self.in_flight.checked_sub(1).is_some_and(|rest| self.free_for(class, rest) > 0)
+    }
+
+    pub(super) fn is_over_reservation(&self, class: Class) -> bool {
+        self.by_class[class] > self.reserved[class]
+    }
+
+    /// The classes that may be promoted now, in the order in which they take turns.
+    pub(super) fn promotable(&self) -> impl Iterator<Item = Class> + use<> {
+        let (share, last) = (self.promotion_share, self.last_promoted);
+        let has_room = (f64::from(self.dispatches_since_promotion) + 1.0) * share >= 1.0
+            && self.promoted < ((self.ceiling as f64 * share) as usize).max(1);
+        let turns = Class::ALL.into_iter().rev().cycle().skip_while(move |&class| class != last);
+        turns.skip(1).take(if has_room { Class::ALL.len() } else { 0 })
+    }
+
+    /// Counts a request that did not wait.
+    #[inline]
+    pub(super) fn occupy(&mut self, class: Class) {
         self.in_flight += 1;
-        self.classes[class].in_flight += 1;
+        self.by_class[class] += 1;
+    }
+
+    /// Counts a request that comes from the queue.
+    #[inline]
+    pub(super) fn dispatch(&mut self, class: Class, turn: Turn) {
+        self.occupy(class);
+        self.dispatches_since_promotion = self.dispatches_since_promotion.saturating_add(1);
+        match turn {
+            Turn::Ordinary => {}
+            Turn::Promoted => {
+                self.promoted += 1;
+                (self.dispatches_since_promotion, self.last_promoted) = (0, class);
+            }
+            Turn::OutOfTurn => {
+                debug_assert!(self.may_skip_turn());
+                self.out_of_turn += 1;
+            }
+        }
     }
 
     #[inline]
-    pub(super) fn uncount_slot(&mut self, class: Class) {
+    pub(super) fn vacate(&mut self, class: Class, turn: Turn) {
         self.in_flight -= 1;
-        self.classes[class].in_flight -= 1;
-    }
-
-    /// Starts to charge a request's slot to its tenant.
-    #[inline(always)]
-    pub(super) fn open_account(&mut self, id: RequestId) {
-        let Request { flow, tenant, lane, cost, .. } = self.requests[id];
-        let tariff = self.tariff(lane);
-        let request = &mut self.requests[id];
-        request.on_credit = self.tree.start(flow, cost, &tariff);
-        request.started = tariff.now;
-
-        self.lanes[lane].running += 1;
-        let tenant = self.touch(tenant);
-        tenant.in_flight += 1;
-        tenant.recent.load += if tariff.charge == Charge::SlotTime { cost } else { 0 };
-        self.expose_to_preemption(id);
-    }
-
-    /// Frees the slot of a request that is concluded, or else was never collected and so costs
-    /// nothing. The caller removes it or gives it its next stage.
-    #[inline]
-    pub(super) fn vacate_slot(&mut self, id: RequestId) {
-        let Request { lane, unbooked, .. } = self.requests[id];
-        self.uncount_slot(lane.class());
-        match unbooked {
-            Some(cell) => self.unbooked.remove(cell),
-            None => self.close_account(id),
+        self.by_class[class] -= 1;
+        match turn {
+            Turn::Ordinary => {}
+            Turn::Promoted => self.promoted -= 1,
+            Turn::OutOfTurn => self.out_of_turn -= 1,
         }
+        debug_assert_eq!(self.in_flight, self.by_class.0.iter().sum::<usize>());
+        debug_assert!(self.promoted + self.out_of_turn <= self.in_flight);
     }
+}
 
-    #[inline(never)]
-    fn close_account(&mut self, id: RequestId) {
-        let Request { flow, tenant, lane, cost, started, on_credit, promoted, filed, .. } =
-            self.requests[id];
-        let tariff = self.tariff(lane);
-        let final_cost = self.running(id).map(|running| running.metered);
-        let held = tariff.now - started;
-        let times_cost = |micros: u64| u128::from(cost) * u128::from(micros);
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Policy;
 
-        let mut change = Adjustment { load_removed: cost, ..Adjustment::default() };
-        let mut work = 0;
-        match (tariff.charge, final_cost) {
-            // Every request costs at least one tick, or instant ones would ignore their weights.
-            (Charge::SlotTime, Some(_)) => {
-                change.charged = times_cost(u64::from(held == 0));
-                work = times_cost(held.max(1));
-            }
-            (Charge::SlotTime, None) => {
-                change.refunded = times_cost(tariff.now - started.max(tariff.era))
-            }
-            (Charge::Cost, Some(final_cost)) => {
-                (change.load_removed, work) = (0, final_cost.into())
-            }
-            (Charge::Cost, None) => {}
-        }
-        self.tree.finish(flow, change, work, on_credit, &tariff);
+    #[test]
+    fn headroom_lies_below_the_reservations_of_other_classes() {
+        let policy = Policy::builder().capacity(4).headroom(1).reserved_slots(Class::System, 2);
+        let mut slots = Slots::new(policy.build().unwrap().rules.default_limits());
+        assert_eq!(slots.access(Class::Bulk), Access::Open);
+        slots.occupy(Class::Bulk);
+        assert_eq!(slots.access_on_arrival(Class::Bulk, 0, 1), Access::Headroom);
+        assert_eq!(slots.access_on_arrival(Class::Bulk, 1, 9), Access::None);
+        assert_eq!(slots.access_on_arrival(Class::System, 1, 1), Access::None);
 
-        let Tenant { recent, in_flight, .. } = self.touch(tenant);
-        *in_flight -= 1;
-        if tariff.charge == Charge::SlotTime {
-            recent.load -= cost;
-            recent.usage += change.charged as i64 as f32;
-        }
-        if final_cost.is_some() && held > 0 {
-            recent.observe_hold(held);
-            self.lanes[lane].observe_hold(held);
-        }
-
-        self.lanes[lane].running -= 1;
-        self.promotions.in_flight -= usize::from(promoted);
-        self.shield_from_preemption(id);
-        if filed != Filed::Nowhere {
-            self.deadlines.remove(&mut self.requests, id);
-        }
-        self.reconsider(tenant);
-
-        self.enter_idle(tenant);
-    }
-
-    #[inline]
-    fn running(&mut self, id: RequestId) -> Option<&mut Running> {
-        match &mut self.requests[id].stage {
-            Stage::Running(running) => Some(running),
-            _ => None,
-        }
-    }
-
-    /// The request's id, if it has not ended.
-    pub(crate) fn resolve(&self, request: RequestRef) -> Option<RequestId> {
-        self.requests
-            .get(request.id)
-            .is_some_and(|found| found.arrival == request.arrival)
-            .then_some(request.id)
-    }
-
-    /// Adds to the cost that a running request is known to have had.
-    pub(crate) fn meter(&mut self, id: RequestId, cost: u64) {
-        self.restart_idle_time(id);
-        if let Some(running) = self.running(id).filter(|running| !running.concluded) {
-            let before = running.metered;
-            running.metered = before.saturating_add(cost).min(MAX_COST);
-            self.recharge(id, before);
-        }
-    }
-
-    /// Makes the cost final, unless it is already. The slot stays held.
-    pub(crate) fn conclude(&mut self, id: RequestId, outcome: Outcome, out: &mut Events) {
-        let Some(cost) = self.finalize(id, outcome) else { return };
-        let Request { tenant, lane, .. } = self.requests[id];
-        let kind =
-            if outcome == Outcome::Refunded { Kind::Refunded } else { Kind::Settled { cost } };
-        out.push(Event { kind, tags: self.tags(tenant, lane), wake: None });
-    }
-
-    /// The final cost, unless there was one already.
-    #[inline(always)]
-    fn finalize(&mut self, id: RequestId, outcome: Outcome) -> Option<u64> {
-        let estimate = self.requests[id].cost;
-        let running = self.running(id).filter(|running| !running.concluded)?;
-        let cost = match outcome {
-            Outcome::Settled(cost) => cost.min(MAX_COST),
-            Outcome::Refunded => 0,
-            Outcome::Unsettled => estimate.max(running.metered),
-        };
-        running.concluded = true;
-        let before = std::mem::replace(&mut running.metered, cost);
-        self.recharge(id, before);
-        Some(cost)
-    }
-
-    /// Under `Charge::Cost`, follows a change in the known cost from `before`. What is known counts
-    /// as service, and what is left of the estimate as provisional.
-    #[inline]
-    fn recharge(&mut self, id: RequestId, before: u64) {
-        if self.rules.charge == Charge::Cost {
-            self.recharge_cost(id, before);
-        }
-    }
-
-    fn recharge_cost(&mut self, id: RequestId, before: u64) {
-        let Request { flow, tenant, lane, cost: estimate, .. } = self.requests[id];
-        let Some(&mut Running { metered, concluded, .. }) = self.running(id) else { return };
-        let provisional = if concluded { 0 } else { estimate.saturating_sub(metered) };
-        let change = Adjustment {
-            load_removed: estimate.saturating_sub(before) - provisional,
-            charged: metered.saturating_sub(before).into(),
-            refunded: before.saturating_sub(metered).into(),
-        };
-
-        self.tree.adjust(flow, change, &self.tariff(lane));
-        let recent = &mut self.touch(tenant).recent;
-        recent.usage = (recent.usage + (metered as i64 - before as i64) as f32).max(0.0);
-    }
-
-    /// Adds a holder to a running request, who must `release` it too.
-    pub(crate) fn hold(&mut self, id: RequestId) -> bool {
-        // Its work is out of the layer's reach, so taking the slot would stop nothing.
-        self.shield_from_preemption(id);
-        self.running(id).map(|running| running.holders += 1).is_some()
-    }
-
-    /// One holder lets go. The last frees the slot.
-    #[inline]
-    pub(crate) fn release(&mut self, id: RequestId, out: &mut Events) {
-        let Some(running) = self.running(id) else { return self.release_revoked(id) };
-        running.holders -= 1;
-        if running.holders > 0 {
-            return;
-        }
-        let Request { tenant, lane, .. } = self.requests[id];
-        let kind = Kind::Released { settled: self.finalize(id, Outcome::Unsettled) };
-        out.push(Event { kind, tags: self.tags(tenant, lane), wake: None });
-        self.vacate_slot(id);
-        self.requests.remove(id);
-        self.dispatch(out);
+        slots.dispatch(Class::Bulk, Turn::OutOfTurn);
+        assert_eq!(
+            [Class::Bulk, Class::System].map(|c| slots.access(c)),
+            [Access::None, Access::Open]
+        );
+        assert!(!slots.may_skip_turn());
+        slots.vacate(Class::Bulk, Turn::OutOfTurn);
+        assert!(slots.may_skip_turn());
     }
 }

@@ -1,54 +1,40 @@
-//! The tenants that a partition remembers, and how it forgets them.
+//! The tenants that a partition remembers, what each holds, and which to forget.
+//!
+//! Eviction is least recently used, with a second chance for a tenant in debt.
 
-use super::Scheduler;
-use super::flows::FlowId;
-use super::recent::Recent;
-use super::store::{Id, Links, NameHash};
+use std::ops::Index;
+
+use super::clock::{Clock, HALF_LIFE, Time};
+use super::config::TenantConfig;
+use super::ids::{TenantId, TenantKey};
+use super::queue::{Owner, TenantFlows};
+use super::stats::Usage;
+use super::store::{Cursor, Links, List, NameHash, Table};
 use crate::name::Name;
-use crate::weight::Weight;
 
-/// A tenant without debt is forgotten after this many idle half-lives: about a minute.
+/// A tenant without debt is forgotten after this many idle half-lives, which is about a minute.
 const IDLE_PERIODS: u32 = 7;
-/// How many of the longest idle tenants are compared, to forget the one with the least debt.
+/// This many of the longest idle tenants are compared, to forget the one with the least debt.
 const SAMPLE: usize = 16;
-
-pub(super) type TenantId = Id<Tenant>;
 
 pub(super) struct Tenant {
     pub(super) name: Name,
-    pub(super) standing: Standing,
-    /// The policy that `standing` and the weights of its flows were worked out under.
-    pub(super) policy_version: u32,
-    pub(super) first_flow: Option<FlowId>,
+    pub(super) config: TenantConfig,
+    pub(super) flows: TenantFlows,
     pub(super) queued: u32,
     pub(super) in_flight: u32,
-    /// It is in the idle list exactly when it has nothing queued or in flight.
-    in_idle: Links<Self>,
-    pub(super) recent: Recent,
-}
-
-/// What decides a tenant's terms.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Standing {
-    /// Its position in the policy, if it is named there.
-    pub(super) listed: Option<u32>,
-    /// Its override's cap on slots. Zero blocks.
-    pub(super) throttle: Option<u32>,
-    /// These two are from its latest ticket.
-    pub(super) tier: Option<u32>,
-    pub(super) ticket_weight: Weight,
-}
-
-impl Standing {
-    #[inline]
-    pub(super) fn unnamed(ticket_weight: Weight) -> Self {
-        Self { listed: None, throttle: None, tier: None, ticket_weight }
-    }
+    pub(super) usage: Usage,
+    in_idle: Links<TenantKey>,
 }
 
 impl Tenant {
+    #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.queued == 0 && self.in_flight == 0
+    }
+
+    fn links(&mut self) -> &mut Links<TenantKey> {
+        &mut self.in_idle
     }
 }
 
@@ -58,125 +44,226 @@ impl AsRef<Name> for Tenant {
     }
 }
 
-fn links(tenant: &mut Tenant) -> &mut Links<Tenant> {
-    &mut tenant.in_idle
+/// One step towards forgetting tenants.
+pub(super) enum Eviction {
+    Forget(TenantId),
+    /// The longest idle tenant was in debt, and has gone to the back of the list.
+    Spared,
+    Done,
 }
 
-impl Scheduler {
-    /// Adds an idle tenant, making room for it first so that the table never outgrows its limit.
-    pub(super) fn remember(&mut self, hash: NameHash, name: &Name, standing: Standing) -> TenantId {
-        // Forgetting two for each one added shrinks the table after a peak.
-        for _ in 0..2 {
-            self.forget_one(1);
+/// Invariant: a tenant is in `idle` exactly when it has nothing queued or in flight.
+pub(super) struct Tenants {
+    table: Table<Tenant, TenantKey>,
+    /// The longest idle tenant comes first.
+    idle: List<TenantKey>,
+    waiting: usize,
+    next_sweep: Time,
+}
+
+impl Tenants {
+    /// `seed` keys the hashing of names, so it must be secret.
+    pub(super) fn new(seed: u64) -> Self {
+        Self { table: Table::new(seed), idle: List::default(), waiting: 0, next_sweep: Time::NEVER }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.table.items.len()
+    }
+
+    /// How many tenants have a request waiting.
+    pub(super) fn waiting(&self) -> usize {
+        self.waiting
+    }
+
+    #[inline]
+    pub(super) fn hash(&self, name: &Name) -> NameHash {
+        self.table.hash(name)
+    }
+
+    #[inline]
+    pub(super) fn find(&self, hash: NameHash, name: &Name) -> Option<TenantId> {
+        self.table.find(hash, name)
+    }
+
+    pub(super) fn get(&self, name: &Name) -> Option<TenantId> {
+        self.table.get(name)
+    }
+
+    pub(super) fn scan(&self, cursor: &mut Cursor, count: usize) -> Option<Vec<TenantId>> {
+        self.table.items.scan(cursor, count)
+    }
+
+    /// Adds an idle tenant.
+    pub(super) fn insert(
+        &mut self,
+        hash: NameHash,
+        name: &Name,
+        config: TenantConfig,
+        clock: &Clock,
+    ) -> TenantId {
+        let tenant = Tenant {
+            name: name.clone(),
+            config,
+            flows: TenantFlows::default(),
+            queued: 0,
+            in_flight: 0,
+            usage: Usage::default(),
+            in_idle: Links::NONE,
+        };
+        let id = self.table.insert(hash, tenant);
+        self.idle.push(&mut self.table.items, Tenant::links, id);
+        if self.next_sweep == Time::NEVER {
+            self.schedule_sweep(clock.now());
         }
-        let id = self.tenants.insert(
-            hash,
-            Tenant {
-                name: name.clone(),
-                standing,
-                policy_version: self.policy_version,
-                first_flow: None,
-                queued: 0,
-                in_flight: 0,
-                in_idle: Links::NONE,
-                recent: Recent::default(),
-            },
-        );
-        self.idle.push(&mut self.tenants.items, links, id);
         id
     }
 
-    /// Call before giving the tenant a request.
+    /// Removes an idle tenant that has no flows.
+    pub(super) fn remove(&mut self, id: TenantId) {
+        debug_assert!(self[id].is_idle());
+        self.idle.remove(&mut self.table.items, Tenant::links, id);
+        self.table.remove(id);
+    }
+
+    /// When idle tenants should next be forgotten, even without traffic.
     #[inline]
-    pub(super) fn leave_idle(&mut self, id: TenantId) {
-        if self.tenants.items[id].is_idle() {
-            self.idle.remove(&mut self.tenants.items, links, id);
-        }
+    pub(super) fn next_sweep(&self) -> Time {
+        self.next_sweep
     }
 
-    /// Call after `touch`ing the tenant to take a request from it.
+    /// A small table gets no sweep, since forgetting its tenants would free no memory.
+    pub(super) fn schedule_sweep(&mut self, now: Time) {
+        let is_large = self.table.items.has_pages();
+        self.next_sweep = if is_large { now.plus(HALF_LIFE) } else { Time::NEVER };
+    }
+
+    pub(super) fn set_config(&mut self, id: TenantId, config: TenantConfig) {
+        self.table.items[id].config = config;
+    }
+
+    /// The tenant as the queue sees it.
     #[inline]
-    pub(super) fn enter_idle(&mut self, id: TenantId) {
-        if self.tenants.items[id].is_idle() {
-            self.idle.push(&mut self.tenants.items, links, id);
-        }
+    pub(super) fn owner(&mut self, id: TenantId) -> Owner<'_> {
+        let Tenant { name, config, flows, .. } = &mut self.table.items[id];
+        Owner { id, name, config, flows }
     }
 
-    /// The tenant, with its statistics brought up to date, which also marks it as recently seen.
+    /// The tenant's counters. They are up to date only in an operation that has changed its counts.
     #[inline]
-    pub(super) fn touch(&mut self, id: TenantId) -> &mut Tenant {
-        let tenant = &mut self.tenants.items[id];
-        tenant.recent.update(self.clock.period, self.clock.now);
-        tenant
+    pub(super) fn usage_mut(&mut self, id: TenantId) -> &mut Usage {
+        &mut self.table.items[id].usage
     }
 
-    /// Whether tenants must be forgotten before `extra` more are added. Flows count too, since
-    /// one tenant can have many.
-    fn is_overfull(&self, extra: usize) -> bool {
-        let limit = self.limits.max_tracked_tenants;
-        self.tenants.items.len() + extra > limit || self.tree.len() > limit.saturating_mul(4)
-    }
-
-    pub(super) fn trim(&mut self) {
-        if self.is_overfull(0) {
-            self.forget_step();
+    /// Applies `change` to the tenant's counts, and keeps the idle list in step. It also marks the
+    /// tenant as recently seen.
+    #[inline]
+    fn update(&mut self, id: TenantId, clock: &Clock, change: impl FnOnce(&mut Tenant)) {
+        let tenant = &mut self.table.items[id];
+        let (was_idle, was_waiting) = (tenant.is_idle(), tenant.queued > 0);
+        tenant.usage.update(clock);
+        change(tenant);
+        let is_idle = tenant.is_idle();
+        self.waiting = self.waiting + usize::from(tenant.queued > 0) - usize::from(was_waiting);
+        if was_idle {
+            self.idle.remove(&mut self.table.items, Tenant::links, id);
         }
-        self.may_be_overfull = self.is_overfull(0);
-    }
-
-    /// Takes one step towards forgetting what it should. Returns whether there was one to take.
-    pub(super) fn forget_one(&mut self, extra: usize) -> bool {
-        let Some(oldest) = self.idle.first else { return false };
-        if self.is_overfull(extra) {
-            let least = self.least_indebted(oldest);
-            self.forget(least);
-        } else if self.clock.period.since(self.tenants.items[oldest].recent.period) < IDLE_PERIODS {
-            return false;
-        } else if self.debt(oldest) == 0.0 {
-            self.forget(oldest);
-        } else {
-            self.reprieve(oldest);
+        if is_idle {
+            self.idle.push(&mut self.table.items, Tenant::links, id);
         }
-        true
     }
 
-    fn least_indebted(&mut self, oldest: TenantId) -> TenantId {
+    pub(super) fn touch(&mut self, id: TenantId, clock: &Clock) {
+        self.update(id, clock, |_| {});
+    }
+
+    #[inline]
+    pub(super) fn enqueue(&mut self, id: TenantId, clock: &Clock) {
+        self.update(id, clock, |tenant| tenant.queued += 1);
+    }
+
+    /// A request leaves the queue unserved.
+    pub(super) fn withdraw(&mut self, id: TenantId, clock: &Clock) {
+        self.update(id, clock, |tenant| tenant.queued -= 1);
+    }
+
+    /// A request takes a slot. `load` is the rate at which it accrues slot time.
+    #[inline]
+    pub(super) fn start(&mut self, id: TenantId, load: u64, from_queue: bool, clock: &Clock) {
+        self.update(id, clock, |tenant| {
+            tenant.queued -= u32::from(from_queue);
+            tenant.in_flight += 1;
+            tenant.usage.add_load(load);
+        });
+    }
+
+    #[inline]
+    pub(super) fn finish(&mut self, id: TenantId, load: u64, clock: &Clock) {
+        self.update(id, clock, |tenant| {
+            tenant.in_flight -= 1;
+            tenant.usage.remove_load(load);
+        });
+    }
+
+    /// Picks a tenant that has been idle for long. If the table `is_overfull`, any idle one will do.
+    pub(super) fn next_eviction(
+        &mut self,
+        is_overfull: bool,
+        clock: &Clock,
+        mut debt: impl FnMut(&TenantFlows) -> f64,
+    ) -> Eviction {
+        let Some(oldest) = self.idle.first else { return Eviction::Done };
+        if !is_overfull && clock.period().since(self[oldest].usage.period()) < IDLE_PERIODS {
+            return Eviction::Done;
+        }
         let mut least = (f64::INFINITY, oldest);
-        for _ in 0..SAMPLE {
+        for _ in 0..if is_overfull { SAMPLE } else { 1 } {
             let Some(id) = self.idle.first else { break };
-            let debt = self.debt(id);
+            let debt = debt(&self[id].flows);
             if debt == 0.0 {
-                return id;
+                return Eviction::Forget(id);
             }
             if debt < least.0 {
                 least = (debt, id);
             }
-            self.reprieve(id);
+            self.touch(id, clock);
         }
-        least.1
+        if is_overfull { Eviction::Forget(least.1) } else { Eviction::Spared }
     }
+}
 
-    /// Sends an idle tenant to the back of the list.
-    fn reprieve(&mut self, id: TenantId) {
-        self.leave_idle(id);
-        self.touch(id);
-        self.enter_idle(id);
+impl Index<TenantId> for Tenants {
+    type Output = Tenant;
+
+    #[inline]
+    fn index(&self, id: TenantId) -> &Tenant {
+        &self.table.items[id]
     }
+}
 
-    fn debt(&mut self, id: TenantId) -> f64 {
-        let (mut debt, mut next) = (0.0, self.tenants.items[id].first_flow);
-        while let Some(flow) = next {
-            debt += self.flow_debt(flow);
-            next = self.tree[flow].next;
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::scheduler::config::Config;
+    use crate::{Policy, Ticket};
+
+    #[test]
+    fn only_idle_tenants_are_evicted_and_debtors_last() {
+        let config = Config::of(Policy::builder().capacity(1)).settings(&Ticket::new(""));
+        let (mut tenants, mut clock) = (Tenants::new(1), Clock::default());
+        let [busy, debtor, idle] = ["busy", "debtor", "idle"]
+            .map(Name::new)
+            .map(|name| tenants.insert(tenants.hash(&name), &name, config, &clock));
+        tenants.start(busy, 1, false, &clock);
+        assert!(matches!(tenants.next_eviction(false, &clock, |_| 0.0), Eviction::Done));
+
+        clock.advance(Time::ZERO.plus(HALF_LIFE * IDLE_PERIODS));
+        assert!(matches!(tenants.next_eviction(false, &clock, |_| 1.0), Eviction::Spared));
+        for (expected, is_overfull, debt) in [(idle, false, 0.0), (debtor, true, 1.0)] {
+            let eviction = tenants.next_eviction(is_overfull, &clock, |_| debt);
+            assert!(matches!(eviction, Eviction::Forget(id) if id == expected));
+            tenants.remove(expected);
         }
-        debt
-    }
-
-    fn forget(&mut self, id: TenantId) {
-        while let Some(flow) = self.tenants.items[id].first_flow {
-            self.remove_flow(flow);
-        }
-        self.leave_idle(id);
-        self.tenants.remove(id);
+        assert!(matches!(tenants.next_eviction(true, &clock, |_| 0.0), Eviction::Done));
     }
 }

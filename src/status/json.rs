@@ -59,9 +59,13 @@ fn tenant(tenant: &TenantSnapshot) -> Value {
 }
 
 fn tenant_override(order: &OverrideSnapshot) -> Value {
-    json!({
+    let mut entry = json!({
         "tenant": order.tenant(),
         "max_in_flight": order.max_in_flight(),
         "expires_in_seconds": order.expires_in().map(|left| left.as_secs_f64()),
-    })
+    });
+    if !order.is_enforced() {
+        entry["enforced"] = false.into();
+    }
+    entry
 }

@@ -4,12 +4,19 @@ use crate::name::Name;
 use crate::policy::Override;
 use crate::rejection::Rejection;
 use crate::revision::FeedState;
+use crate::scheduler::Warning;
 
 pub(super) const TARGET: &str = "tower_fair_admission";
 
+/// Emits an event. A subscriber that panics loses the event, and harms no request.
+macro_rules! emit {
+    ($level:ident, $($event:tt)*) => {
+        crate::unwind::contain(|| tracing::$level!(target: TARGET, $($event)*))
+    };
+}
+
 pub(crate) fn rejected(rejection: &Rejection) {
-    tracing::debug!(
-        target: TARGET,
+    emit!(debug,
         tenant = ?rejection.tenant,
         partition = ?rejection.partition,
         reason = rejection.reason().as_str(),
@@ -18,37 +25,73 @@ pub(crate) fn rejected(rejection: &Rejection) {
 }
 
 pub(crate) fn first_refusal() {
-    tracing::warn!(target: TARGET, "the extractor found no tenant in a request; if that is so for all, put authentication outside the admission layer");
+    emit!(
+        warn,
+        "the extractor found no tenant in a request; if that is so for all, put authentication outside the admission layer"
+    );
+}
+
+pub(crate) fn first_unknown_partition(name: Option<&Name>) {
+    emit!(
+        warn,
+        partition = name.map(tracing::field::debug),
+        "a ticket names a partition that the policy does not declare; later ones are only counted"
+    );
+}
+
+pub(crate) fn warning(partition: &Name, warning: &Warning) {
+    match warning {
+        Warning::UnknownTier(tier) => {
+            emit!(
+                warn,
+                ?partition,
+                ?tier,
+                "a ticket names a tier that the policy does not declare, so it gets the default tenant's terms; later ones are only counted"
+            );
+        }
+        Warning::CaseMismatch { named, seen } => {
+            emit!(
+                warn,
+                ?partition,
+                "the policy or an override names a tenant that differs only in case from one with traffic; the debug log has both names"
+            );
+            emit!(debug, ?named, ?seen, "the names that differ only in case");
+        }
+    }
+}
+
+pub(crate) fn override_not_enforced(partition: &Name) {
+    emit!(warn, ?partition, "overrides are not enforced, because the partition is in observe mode");
 }
 
 pub(crate) fn ceiling_changed(partition: &Name, ceiling: usize) {
-    tracing::debug!(target: TARGET, ?partition, ceiling, "ceiling changed");
+    emit!(debug, ?partition, ceiling, "ceiling changed");
 }
 
 pub(crate) fn ceiling_lapsed(partition: &Name, cause: FeedState, ceiling: usize) {
-    tracing::warn!(target: TARGET, ?partition, ?cause, ceiling, "the feed has no ceiling; using the fallback");
+    emit!(warn, ?partition, ?cause, ceiling, "the feed has no ceiling; using the fallback");
 }
 
 pub(crate) fn ceiling_restored(partition: &Name, ceiling: usize) {
-    tracing::info!(target: TARGET, ?partition, ceiling, "the feed has a ceiling again");
+    emit!(info, ?partition, ceiling, "the feed has a ceiling again");
 }
 
 pub(crate) fn reconfigured(admission: &Name) {
-    tracing::info!(target: TARGET, ?admission, "policy replaced");
+    emit!(info, ?admission, "policy replaced");
 }
 
 pub(crate) fn closed(admission: &Name) {
-    tracing::info!(target: TARGET, ?admission, "admission closed");
+    emit!(info, ?admission, "admission closed");
 }
 
 pub(crate) fn override_changed(tenant: &Name, order: Option<Override>) {
-    tracing::info!(target: TARGET, ?order, "a tenant's override changed");
-    tracing::debug!(target: TARGET, ?tenant, "the tenant of that override");
+    emit!(info, ?order, "a tenant's override changed");
+    emit!(debug, ?tenant, "the tenant of that override");
 }
 
 /// Not the message, which may name a tenant.
 #[cfg(feature = "config")]
 pub(crate) fn reload_refused(file: &std::path::Path, error: &crate::policy::PolicyError) {
-    tracing::warn!(target: TARGET, ?file, line = error.line(), "policy file refused; the running policy stays");
-    tracing::debug!(target: TARGET, error = ?error.to_string(), "why the policy file was refused");
+    emit!(warn, ?file, line = error.line(), "policy file refused; the running policy stays");
+    emit!(debug, error = ?error.to_string(), "why the policy file was refused");
 }

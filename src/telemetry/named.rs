@@ -2,11 +2,10 @@
 
 use metrics::Counter;
 
-use super::names::{self, Metric};
-use super::series::{OTHER, ProfileSeries, Scope};
+use super::names::{self, Metric, OTHER, Scope};
 use crate::name::Name;
 use crate::policy::Rules;
-use crate::scheduler::{Event, Kind, Tags};
+use crate::scheduler::{Event, Kind};
 
 /// Bounds the number of series, however many tenants the policy names.
 const MAX_TENANT_LABELS: usize = 32;
@@ -21,7 +20,7 @@ struct Outcomes {
 }
 
 impl Breakdown {
-    fn new(scope: &Scope, label: &'static str, names: Vec<&Name>, metrics: [Metric; 3]) -> Self {
+    fn new(scope: &Scope, label: &'static str, names: &[Name], metrics: [Metric; 3]) -> Self {
         let values =
             names.iter().map(|name| name.as_str()).chain((!names.is_empty()).then_some(OTHER));
         let outcomes = values.map(|value| {
@@ -32,52 +31,93 @@ impl Breakdown {
         Self(outcomes.collect())
     }
 
-    fn record(&self, position: u16, kind: Kind) {
-        let Some(outcomes) = self.0.get(usize::from(position)).or(self.0.last()) else { return };
-        match kind {
-            Kind::Admitted { .. } => outcomes.admitted.increment(1),
-            Kind::Rejected { .. } => outcomes.rejected.increment(1),
-            Kind::Settled { cost } | Kind::Released { settled: Some(cost) } => {
-                outcomes.settled_cost.increment(cost)
-            }
-            _ => {}
+    #[inline]
+    fn at(&self, position: u16) -> Option<&Outcomes> {
+        self.0.get(usize::from(position)).or(self.0.last())
+    }
+}
+
+struct ProfileSeries {
+    provisional_cost: Counter,
+    settled_cost: Counter,
+    refunds: Counter,
+}
+
+impl ProfileSeries {
+    fn new(scope: &Scope, profile: &str) -> Self {
+        let labels = || scope.with(&[("profile", profile)]);
+        Self {
+            provisional_cost: names::PROVISIONAL_COST.counter(labels()),
+            settled_cost: names::SETTLED_COST.counter(labels()),
+            refunds: names::REFUNDS.counter(labels()),
         }
     }
 }
 
+/// The profiles, tenants and tiers that have a label, each in the policy's order.
+#[derive(PartialEq)]
+struct Labelled([Vec<Name>; 3]);
+
+impl Labelled {
+    fn of(rules: &Rules) -> Self {
+        Self([
+            rules.profiles.names().cloned().collect(),
+            rules.tenants.names().take(MAX_TENANT_LABELS).cloned().collect(),
+            rules.tiers.names().cloned().collect(),
+        ])
+    }
+}
+
 pub(crate) struct NamedSeries {
+    labelled: Labelled,
     profiles: Vec<ProfileSeries>,
+    other_profile: ProfileSeries,
     tenants: Breakdown,
     tiers: Breakdown,
 }
 
 impl NamedSeries {
-    pub(super) fn new(scope: &Scope, rules: &Rules) -> Option<Self> {
+    pub(super) fn new(scope: &Scope, rules: &Rules) -> Self {
         let by_tenant =
             [names::TENANT_ADMITTED, names::TENANT_REJECTED, names::TENANT_SETTLED_COST];
         let by_tier = [names::TIER_ADMITTED, names::TIER_REJECTED, names::TIER_SETTLED_COST];
-        (!rules.is_uniform()).then(|| Self {
-            profiles: rules
-                .profiles
-                .names()
+        let labelled = Labelled::of(rules);
+        let [profiles, tenants, tiers] = &labelled.0;
+        Self {
+            profiles: profiles
+                .iter()
                 .map(|name| ProfileSeries::new(scope, name.as_str()))
                 .collect(),
-            tenants: Breakdown::new(
-                scope,
-                "tenant",
-                rules.tenants.names().take(MAX_TENANT_LABELS).collect(),
-                by_tenant,
-            ),
-            tiers: Breakdown::new(scope, "tier", rules.tiers.names().collect(), by_tier),
-        })
+            other_profile: ProfileSeries::new(scope, OTHER),
+            tenants: Breakdown::new(scope, "tenant", tenants, by_tenant),
+            tiers: Breakdown::new(scope, "tier", tiers, by_tier),
+            labelled,
+        }
     }
 
-    pub(super) fn profile(&self, tags: Tags) -> Option<&ProfileSeries> {
-        self.profiles.get(usize::from(tags.profile))
+    /// Whether positions in this policy stand for the same labels.
+    pub(super) fn fits(&self, rules: &Rules) -> bool {
+        self.labelled == Labelled::of(rules)
     }
 
-    pub(super) fn record(&self, event: &Event) {
-        self.tenants.record(event.tags.tenant, event.kind);
-        self.tiers.record(event.tags.tier, event.kind);
+    #[inline]
+    pub(super) fn record(&self, &Event { kind, labels, .. }: &Event) {
+        let profile =
+            || self.profiles.get(usize::from(labels.profile)).unwrap_or(&self.other_profile);
+        let outcomes =
+            || self.tenants.at(labels.tenant).into_iter().chain(self.tiers.at(labels.tier));
+        match kind {
+            Kind::Admitted { cost, .. } => {
+                profile().provisional_cost.increment(cost);
+                outcomes().for_each(|outcomes| outcomes.admitted.increment(1));
+            }
+            Kind::Rejected { .. } => outcomes().for_each(|outcomes| outcomes.rejected.increment(1)),
+            Kind::Settled { cost } | Kind::Released { settled: Some(cost) } => {
+                profile().settled_cost.increment(cost);
+                outcomes().for_each(|outcomes| outcomes.settled_cost.increment(cost));
+            }
+            Kind::Refunded => profile().refunds.increment(1),
+            _ => {}
+        }
     }
 }

@@ -2,26 +2,51 @@
 
 use metrics::{Counter, Gauge, Histogram, Label, Unit};
 
+use crate::unwind::contain;
+
+/// The label of whatever the policy does not name.
+pub(super) const OTHER: &str = "other";
+
+/// The labels that every series of a partition has.
+pub(super) struct Scope(pub(super) [Label; 2]);
+
+impl Scope {
+    pub(super) fn with(&self, more: &[(&'static str, &str)]) -> Vec<Label> {
+        let more = more.iter().map(|&(key, value)| Label::new(key, value.to_owned()));
+        self.0.iter().cloned().chain(more).collect()
+    }
+}
+
 pub(super) struct Metric {
     name: &'static str,
     unit: Unit,
     description: &'static str,
 }
 
+/// A series whose registration panics records nothing.
 impl Metric {
     pub(super) fn counter(&self, labels: Vec<Label>) -> Counter {
-        metrics::describe_counter!(self.name, self.unit, self.description);
-        metrics::counter!(self.name, labels)
+        let register = || {
+            metrics::describe_counter!(self.name, self.unit, self.description);
+            metrics::counter!(self.name, labels)
+        };
+        contain(register).unwrap_or_else(Counter::noop)
     }
 
     pub(super) fn gauge(&self, labels: Vec<Label>) -> Gauge {
-        metrics::describe_gauge!(self.name, self.unit, self.description);
-        metrics::gauge!(self.name, labels)
+        let register = || {
+            metrics::describe_gauge!(self.name, self.unit, self.description);
+            metrics::gauge!(self.name, labels)
+        };
+        contain(register).unwrap_or_else(Gauge::noop)
     }
 
     pub(super) fn histogram(&self, labels: Vec<Label>) -> Histogram {
-        metrics::describe_histogram!(self.name, self.unit, self.description);
-        metrics::histogram!(self.name, labels)
+        let register = || {
+            metrics::describe_histogram!(self.name, self.unit, self.description);
+            metrics::histogram!(self.name, labels)
+        };
+        contain(register).unwrap_or_else(Histogram::noop)
     }
 }
 
@@ -39,6 +64,7 @@ define! {
     CANCELLED = "cancelled_total", Count, "Requests that were dropped before they had an outcome.";
     EXEMPT = "exempt_total", Count, "Requests that bypassed admission.";
     UNKNOWN_PARTITION = "unknown_partition_total", Count, "Tickets that named an undeclared partition.";
+    UNKNOWN_TIER = "unknown_tier_total", Count, "Tickets that named an undeclared tier.";
     DISPLACEMENTS = "displacements_total", Count, "Waiting requests that lost their place to another.";
     PROMOTIONS = "promotions_total", Count, "Dispatches of a starved class ahead of a higher one.";
     REVOKED = "revoked_total", Count, "Admitted requests whose slot was taken back, by reason.";

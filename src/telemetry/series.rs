@@ -5,25 +5,14 @@ use std::time::{Duration, SystemTime};
 use metrics::{Counter, Gauge, Histogram, Label};
 
 use super::named::NamedSeries;
-use super::names;
+use super::names::{self, Scope};
 use crate::decision::Decision;
 use crate::name::Name;
 use crate::policy::Rules;
 use crate::rejection::Reason;
-use crate::scheduler::{Claim, Event, Kind};
+use crate::scheduler::{Claim, Event, Kind, Turn};
 use crate::ticket::{Class, PerClass};
-
-pub(super) const OTHER: &str = "other";
-
-/// The labels that every series of a partition has.
-pub(super) struct Scope([Label; 2]);
-
-impl Scope {
-    pub(super) fn with(&self, more: &[(&'static str, &str)]) -> Vec<Label> {
-        let more = more.iter().map(|&(key, value)| Label::new(key, value.to_owned()));
-        self.0.iter().cloned().chain(more).collect()
-    }
-}
+use crate::unwind::contain;
 
 struct ClassSeries {
     admitted: Counter,
@@ -75,72 +64,63 @@ impl ClassSeries {
     }
 }
 
-pub(super) struct ProfileSeries {
-    provisional_cost: Counter,
-    settled_cost: Counter,
-    refunds: Counter,
-}
-
-impl ProfileSeries {
-    pub(super) fn new(scope: &Scope, profile: &str) -> Self {
-        let labels = || scope.with(&[("profile", profile)]);
-        Self {
-            provisional_cost: names::PROVISIONAL_COST.counter(labels()),
-            settled_cost: names::SETTLED_COST.counter(labels()),
-            refunds: names::REFUNDS.counter(labels()),
-        }
-    }
-}
-
 /// The series that last as long as their partition.
 pub(crate) struct PartitionSeries {
     pub(super) scope: Scope,
     classes: PerClass<ClassSeries>,
-    other_profile: ProfileSeries,
-    pub(crate) exempt: Counter,
-    pub(crate) unknown_partition: Counter,
+    /// The series of the first policy are kept here, so that a request needs no reference count for them.
+    named: NamedSeries,
+    exempt: Counter,
+    unknown_partition: Counter,
+    unknown_tier: Counter,
     capacity: Gauge,
     ceiling: Gauge,
 }
 
 impl PartitionSeries {
-    pub(crate) fn new(admission: &Name, partition: &Name) -> Self {
+    pub(crate) fn new(rules: &Rules, partition: &Name) -> Self {
         let label = |key, name: &Name| Label::new(key, name.as_str().to_owned());
-        let scope = Scope([label("admission", admission), label("partition", partition)]);
+        let scope = Scope([label("admission", &rules.name), label("partition", partition)]);
         Self {
             classes: PerClass::from_fn(|class| ClassSeries::new(&scope, class)),
-            other_profile: ProfileSeries::new(&scope, OTHER),
+            named: NamedSeries::new(&scope, rules),
             exempt: names::EXEMPT.counter(scope.with(&[])),
             unknown_partition: names::UNKNOWN_PARTITION.counter(scope.with(&[])),
+            unknown_tier: names::UNKNOWN_TIER.counter(scope.with(&[])),
             capacity: names::CAPACITY.gauge(scope.with(&[])),
             ceiling: names::CEILING.gauge(scope.with(&[])),
             scope,
         }
     }
 
-    /// `None` if the policy names nothing, which spares each request a reference count.
-    pub(crate) fn named(&self, rules: &Rules) -> Option<NamedSeries> {
-        NamedSeries::new(&self.scope, rules)
+    /// The series for a new policy, unless those of the first policy fit it.
+    pub(crate) fn relabel(&self, rules: &Rules) -> Option<NamedSeries> {
+        (!self.named.fits(rules)).then(|| NamedSeries::new(&self.scope, rules))
     }
 
-    #[inline(always)]
-    pub(crate) fn record(&self, event: &Event, named: Option<&NamedSeries>) {
-        let class = &self.classes[event.tags.class];
-        let profile =
-            || named.and_then(|named| named.profile(event.tags)).unwrap_or(&self.other_profile);
+    #[inline]
+    pub(crate) fn record(&self, event: &Event, relabelled: Option<&NamedSeries>) {
+        contain(|| {
+            self.record_by_class(event);
+            relabelled.unwrap_or(&self.named).record(event);
+        });
+    }
+
+    #[inline]
+    fn record_by_class(&self, event: &Event) {
+        let class = &self.classes[event.labels.class];
         match event.kind {
             Kind::Queued => class.queued.increment(1),
-            Kind::Dispatched { from, promoted } => {
+            Kind::Dispatched { from, turn } => {
                 class.give_up(from);
                 class.in_flight.increment(1);
-                if promoted {
+                if turn == Turn::Promoted {
                     class.promotions.increment(1);
                 }
             }
-            Kind::Admitted { waited_seconds, cost } => {
+            Kind::Admitted { waited_seconds, .. } => {
                 class.admitted.increment(1);
                 class.queue_wait.record(waited_seconds);
-                profile().provisional_cost.increment(cost);
             }
             Kind::Rejected { from, reason } => {
                 class.give_up(from);
@@ -153,45 +133,46 @@ impl PartitionSeries {
                 class.give_up(from);
                 class.cancelled.increment(1);
             }
-            Kind::Settled { cost } => profile().settled_cost.increment(cost),
-            Kind::Refunded => profile().refunds.increment(1),
-            Kind::Released { settled } => {
-                class.give_up(Claim::Slot);
-                if let Some(cost) = settled {
-                    profile().settled_cost.increment(cost);
-                }
-            }
+            Kind::Settled { .. } | Kind::Refunded => {}
+            Kind::Released { .. } => class.give_up(Claim::Slot),
             Kind::Revoked { reason } => {
                 class.give_up(Claim::Slot);
                 if reason == Reason::Idle { &class.idle } else { &class.preempted }.increment(1);
             }
             Kind::Observed { blocked: true } => class.would_refuse.increment(1),
             Kind::Observed { blocked: false } => class.would_wait.increment(1),
-            Kind::NewDeadline => {}
-        }
-        if let Some(named) = named {
-            named.record(event);
+            Kind::UnknownTier => self.unknown_tier.increment(1),
         }
     }
 
+    pub(crate) fn count_exempt(&self) {
+        contain(|| self.exempt.increment(1));
+    }
+
+    pub(crate) fn count_unknown_partition(&self) {
+        contain(|| self.unknown_partition.increment(1));
+    }
+
     pub(crate) fn set_ceiling(&self, capacity: usize, ceiling: usize) {
-        self.capacity.set(capacity as f64);
-        self.ceiling.set(ceiling as f64);
+        contain(|| self.capacity.set(capacity as f64));
+        contain(|| self.ceiling.set(ceiling as f64));
     }
 
     /// These series exist only with a feed. Revisions are rare enough to look them up each time.
     pub(crate) fn set_lapsed(&self, lapsed: bool) {
-        names::CEILING_LAPSED.gauge(self.scope.with(&[])).set(u8::from(lapsed));
+        contain(|| names::CEILING_LAPSED.gauge(self.scope.with(&[])).set(u8::from(lapsed)));
     }
 
     pub(crate) fn record_decision(&self, decision: Decision) {
-        names::DECISIONS.counter(self.scope.with(&[("reason", decision.reason())])).increment(1);
+        contain(|| {
+            names::DECISIONS.counter(self.scope.with(&[("reason", decision.reason())])).increment(1)
+        });
     }
 
     /// The age goes out as a timestamp, which stays right without a task to keep it so.
     pub(crate) fn set_adaptive_ceiling(&self, ceiling: usize, age: Duration) {
         let published = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(age);
-        names::ADAPTIVE_CEILING.gauge(self.scope.with(&[])).set(ceiling as f64);
-        names::ADAPTIVE_CEILING_TIMESTAMP.gauge(self.scope.with(&[])).set(published);
+        contain(|| names::ADAPTIVE_CEILING.gauge(self.scope.with(&[])).set(ceiling as f64));
+        contain(|| names::ADAPTIVE_CEILING_TIMESTAMP.gauge(self.scope.with(&[])).set(published));
     }
 }

@@ -1,5 +1,8 @@
 //! Shares and waits under simulated load: seeded, on the paused clock, through the public API.
 
+mod combined;
+mod crowds;
+mod max_min;
 mod oracle;
 mod scenarios;
 #[path = "../support/mod.rs"]

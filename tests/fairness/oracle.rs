@@ -4,30 +4,9 @@ use fastrand::Rng;
 use tokio::time::{Instant, sleep};
 use tower_fair_admission::{Charge, Ticket};
 
-use crate::support::{Line, assert_near, paused_runtime, roomy, secs};
+use crate::max_min::{Claim, max_min};
+use crate::support::{Line, assert_near, between, paused_runtime, roomy, secs};
 use crate::workload::{Source, run};
-
-/// A random number whose logarithm is uniform.
-fn between(rng: &mut Rng, least: f64, most: f64) -> f64 {
-    least * (most / least).powf(rng.f64())
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Claim {
-    weight: f64,
-    demand: f64,
-}
-
-/// The weighted max-min allocation: everyone gets their demand, or the same amount per weight.
-fn max_min(supply: f64, claims: &[Claim]) -> Vec<f64> {
-    let at = |level: f64| claims.iter().map(move |claim| claim.demand.min(level * claim.weight));
-    let (mut low, mut high) = (0.0, 1e9);
-    for _ in 0..200 {
-        let middle = f64::midpoint(low, high);
-        *(if at(middle).sum::<f64>() < supply { &mut low } else { &mut high }) = middle;
-    }
-    at(low).collect()
-}
 
 #[derive(Clone, Copy)]
 struct Tenant {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::task::{LocalSet, spawn_local};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tower_fair_admission::{Admission, PolicyBuilder, Ticket};
 
 use crate::support::{admission, paused_runtime, secs};
@@ -20,6 +20,8 @@ pub struct Source {
     /// The mean; each hold is uniform within ±50% of it.
     hold: f64,
     pause: f64,
+    /// How long a client waits after a rejection. By default it is a tenth of the hold.
+    retry: Option<f64>,
     active: Range<f64>,
     /// The final cost, given the hold.
     settles: Option<fn(Duration) -> u64>,
@@ -44,6 +46,7 @@ impl Source {
             pattern: Pattern::Clients(40),
             hold: 1.0,
             pause: 0.0,
+            retry: None,
             active: 0.0..f64::MAX,
             settles: None,
         }
@@ -63,6 +66,10 @@ impl Source {
 
     pub fn pause(self, pause: f64) -> Self {
         Self { pause, ..self }
+    }
+
+    pub fn retry(self, after: f64) -> Self {
+        Self { retry: Some(after), ..self }
     }
 
     pub fn from(self, start: f64) -> Self {
@@ -86,6 +93,7 @@ pub struct Served {
     /// The mean number that its requests would have held, had all been admitted.
     pub demand: f64,
     pub rejected: usize,
+    pub preempted: usize,
     /// Of the requests admitted, sorted.
     pub waits: Vec<f64>,
 }
@@ -94,6 +102,18 @@ impl Served {
     pub fn p99_wait(&self) -> f64 {
         self.waits[self.waits.len() * 99 / 100]
     }
+}
+
+/// The mean number of slots that these sources held together.
+pub fn slots(served: &[Served]) -> f64 {
+    served.iter().map(|served| served.slots).sum()
+}
+
+/// The part of these sources' requests that was admitted.
+pub fn admitted(served: &[Served]) -> f64 {
+    let admitted: usize = served.iter().map(|served| served.waits.len()).sum();
+    let rejected: usize = served.iter().map(|served| served.rejected).sum();
+    admitted as f64 / (admitted + rejected) as f64
 }
 
 struct Stream {
@@ -129,19 +149,23 @@ impl Stream {
             self.state.borrow_mut().2.demand +=
                 hold.as_secs_f64() / (self.window.end - self.window.start);
         }
-        let Ok(permit) = self.admission.acquire((self.source.ticket)(number)).await else {
+        let Ok(mut permit) = self.admission.acquire((self.source.ticket)(number)).await else {
             self.state.borrow_mut().2.rejected += usize::from(measured);
-            return sleep(secs(self.source.hold / 10.0)).await;
+            return sleep(secs(self.source.retry.unwrap_or(self.source.hold / 10.0))).await;
         };
         let (began, Range { start, end }) = (self.now(), self.window.clone());
+        let slots_until = |ended: f64| (ended.min(end) - began.max(start)).max(0.0) / (end - start);
+        let planned = slots_until(began + hold.as_secs_f64());
         {
             let served = &mut self.state.borrow_mut().2;
-            served.slots +=
-                ((began + hold.as_secs_f64()).min(end) - began.max(start)).max(0.0) / (end - start);
+            served.slots += planned;
             served.waits.extend(measured.then_some(began - sent));
         }
-        sleep(hold).await;
-        if let Some(cost) = self.source.settles {
+        if timeout(hold, permit.revoked()).await.is_ok() {
+            let served = &mut self.state.borrow_mut().2;
+            served.slots += slots_until(self.now()) - planned;
+            served.preempted += usize::from(measured);
+        } else if let Some(cost) = self.source.settles {
             permit.settle(cost(hold));
         }
     }
@@ -179,6 +203,16 @@ pub fn run(
     window: Range<f64>,
     sources: impl IntoIterator<Item = Source>,
 ) -> Vec<Served> {
+    run_seeded(0, policy, window, sources)
+}
+
+/// As `run`, with other random numbers for each seed.
+pub fn run_seeded(
+    seed: u64,
+    policy: PolicyBuilder,
+    window: Range<f64>,
+    sources: impl IntoIterator<Item = Source>,
+) -> Vec<Served> {
     LocalSet::new().block_on(&paused_runtime(), async {
         let (admission, start) = (admission(policy), Instant::now());
         let stream = |(source, seed)| {
@@ -193,7 +227,7 @@ pub fn run(
             spawn_local(stream.clone().drive());
             stream
         };
-        let streams: Vec<_> = sources.into_iter().zip(1..).map(stream).collect();
+        let streams: Vec<_> = sources.into_iter().zip((seed << 32) + 1..).map(stream).collect();
         sleep(secs(window.end)).await;
         let served = streams.iter().map(|stream| {
             let mut served = stream.state.borrow().2.clone();

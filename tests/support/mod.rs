@@ -173,6 +173,16 @@ pub fn for_all<S: Strategy>(inputs: S, check: impl Fn(S::Value)) {
     result.unwrap_or_else(|failure| panic!("{:.2000}", failure.to_string()));
 }
 
+/// The seeds to judge a scenario by: `usual` many, or as many as `SEEDS` says.
+pub fn seeds(usual: u64) -> std::ops::Range<u64> {
+    0..std::env::var("SEEDS").map_or(usual, |count| count.parse().unwrap())
+}
+
+/// A random number whose logarithm is uniform.
+pub fn between(rng: &mut fastrand::Rng, least: f64, most: f64) -> f64 {
+    least * (most / least).powf(rng.f64())
+}
+
 pub fn paused_runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap()
 }

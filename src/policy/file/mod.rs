@@ -5,6 +5,7 @@ mod schema;
 mod table;
 mod values;
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -60,7 +61,7 @@ impl Policy {
         let mut bytes = Vec::new();
         file.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)?;
         check_size(bytes.len() as u64)?;
-        Self::from_toml(&decode(bytes)?)
+        Self::from_toml(&decode(&bytes)?)
     }
 }
 
@@ -78,23 +79,17 @@ fn check_size(bytes: u64) -> Result<(), PolicyError> {
     Ok(())
 }
 
-fn decode(bytes: Vec<u8>) -> Result<String, PolicyError> {
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => {
-            return String::from_utf8(bytes).map_err(|error| {
-                let line = locate::line_at(error.as_bytes(), error.utf8_error().valid_up_to());
-                whole_file("the text is not UTF-8; save the file as UTF-8".into(), Some(line))
-            });
-        }
-    };
-    let units: Option<Vec<_>> =
-        bytes.chunks(2).map(|pair| pair.try_into().ok().map(unit)).collect();
-    let text = units.and_then(|units| String::from_utf16(&units).ok());
-    text.ok_or_else(|| {
-        whole_file("the text is not valid UTF-16; save the file as UTF-8".into(), None)
-    })
+fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, PolicyError> {
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed {
+        let line =
+            text.find(char::REPLACEMENT_CHARACTER).map(|at| locate::line_at(text.as_bytes(), at));
+        return Err(whole_file(
+            format!("the text is not {}; save the file as UTF-8", encoding.name()),
+            line,
+        ));
+    }
+    Ok(text)
 }
 
 /// From the same keys as [`Policy::from_toml`], in any self-describing format.

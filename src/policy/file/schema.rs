@@ -11,7 +11,7 @@ use crate::name::Name;
 use crate::policy::partition::Settings;
 use crate::policy::{
     Charge, Fallback, Limits, PartitionPolicy, Policy, PolicyBuilder, PolicyError, ProfilePolicy,
-    Rules, TenantPolicy, Terms,
+    Rules, TenantPolicy, TenantRules,
 };
 use crate::ticket::Class;
 use crate::weight::Weight;
@@ -113,6 +113,8 @@ with_settings!(Document {
     charge: Value<Charge>,
     #[serde(skip_serializing_if = "Option::is_none")]
     other_weight: Value<f64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    other_excludes_tiers: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     default_partition: Option<String>,
     #[serde(default)]
@@ -158,7 +160,7 @@ fn weight(weight: &Weight) -> Spelled<f64> {
 
 impl Tenant {
     fn policy(self) -> TenantPolicy {
-        let terms = Terms {
+        let rules = TenantRules {
             weight: None,
             group: self.group.as_deref().map(Name::new),
             max_in_flight: plain(self.max_in_flight),
@@ -166,17 +168,17 @@ impl Tenant {
             max_class: plain(self.max_class),
             blocked: self.blocked,
         };
-        TenantPolicy { weight: plain(self.weight), terms }
+        TenantPolicy { weight: plain(self.weight), rules }
     }
 
-    fn of(terms: &Terms) -> Self {
+    fn of(rules: &TenantRules) -> Self {
         Self {
-            weight: terms.weight.as_ref().map(weight),
-            group: terms.group.as_ref().map(|name| name.as_str().to_owned()),
-            max_in_flight: terms.max_in_flight.map(Spelled),
-            max_queued: terms.max_queued.map(Spelled),
-            max_class: terms.max_class.map(Spelled),
-            blocked: terms.blocked,
+            weight: rules.weight.as_ref().map(weight),
+            group: rules.group.as_ref().map(|name| name.as_str().to_owned()),
+            max_in_flight: rules.max_in_flight.map(Spelled),
+            max_queued: rules.max_queued.map(Spelled),
+            max_class: rules.max_class.map(Spelled),
+            blocked: rules.blocked,
         }
     }
 }
@@ -217,6 +219,7 @@ impl Document {
             groups: self.group.declare(|weight| weight.0),
             profiles: self.profile.declare(profile),
             other_weight: plain(self.other_weight),
+            other_excludes_tiers: self.other_excludes_tiers,
         };
         builder.build()
     }
@@ -236,9 +239,10 @@ impl Document {
             name: Some(rules.name.as_str().to_owned()),
             charge: Some(Spelled(rules.charge)),
             other_weight: rules.other_weight.as_ref().map(weight),
+            other_excludes_tiers: rules.other_excludes_tiers,
             refuse_unknown_partitions: rules.refuse_unknown_partitions,
             group: ByName::of(&rules.groups, weight),
-            default_tenant: (rules.default_tenant != Terms::default())
+            default_tenant: (rules.default_tenant != TenantRules::default())
                 .then(|| Tenant::of(&rules.default_tenant)),
             tier: ByName::of(&rules.tiers, Tenant::of),
             tenant: ByName::of(&rules.tenants, Tenant::of),

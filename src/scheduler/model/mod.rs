@@ -12,12 +12,14 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use self::operations::{Operation, Setup, operation, setup};
 use self::reference::{Reference, Stage};
-use super::{Cursor, Event, Events, Outcome, Scheduler, Throttle, Time};
+use super::{Cursor, Event, Events, Kind, Outcome, Scheduler, Throttle, Time};
 use crate::name::Name;
 use crate::policy::Charge;
+use crate::rejection::Reason;
 
 fn take(events: &mut Events) -> Vec<Event> {
-    std::mem::take(events).iter().copied().collect()
+    let events = std::mem::take(events);
+    events.iter().copied().filter(|event| event.kind != Kind::UnknownTier).collect()
 }
 
 fn is_held(stage: Stage) -> bool {
@@ -49,47 +51,15 @@ impl Run {
         if let Operation::Wait(millis) = operation {
             self.now = self.now.plus(Duration::from_millis(*millis));
         }
-        if self.step_unbooked(operation).is_some() {
-            return self.reference.check(&self.scheduler);
-        }
-        let (mut events, mut reading) = (Events::default(), None);
-        match operation {
-            Operation::Arrive(_)
-            | Operation::Revise(_)
-            | Operation::Reconfigure(_)
-            | Operation::Override { .. } => {
-                self.scheduler.begin_at(*reading.insert(self.now), &mut events)
-            }
-            _ => self.scheduler.begin(|| *reading.insert(self.now), &mut events),
-        }
-        self.reference.begin(reading);
+        let mut events = Events::default();
+        self.scheduler.tick(self.now, &mut events);
+        self.reference.begin(self.now);
         self.reference.follow(&take(&mut events));
         self.reference.check_nothing_is_overdue();
 
         self.apply(operation, &mut events);
-        self.scheduler.end();
+        self.scheduler.trim();
         self.reference.check(&self.scheduler);
-    }
-
-    /// Tries the short way first, as the layer does.
-    fn step_unbooked(&mut self, operation: &Operation) -> Option<()> {
-        match *operation {
-            Operation::Arrive(ref ticket) => {
-                let (request, event) = self.scheduler.arrive_unbooked(ticket)?;
-                self.reference.begin(None);
-                self.reference.arrive(ticket, Ok(request.id), &[event]);
-            }
-            Operation::Release(nth) => {
-                let position = self.pick(nth, is_held)?;
-                let event =
-                    self.scheduler.release_unbooked(self.reference.requests[position].id)?;
-                self.reference.begin(None);
-                self.reference.release(position);
-                self.reference.follow(&[event]);
-            }
-            _ => return None,
-        }
-        Some(())
     }
 
     fn apply(&mut self, operation: &Operation, events: &mut Events) {
@@ -112,18 +82,20 @@ impl Run {
                 return reference.arrive(ticket, result, &take(events));
             }
             (Operation::TryRun(ticket), _) => {
-                let result = scheduler.try_run(ticket, events).map(|started| started.request);
-                return reference.try_run(ticket, result, &take(events));
+                let result = scheduler.try_start(ticket, events).map(|request| request.id);
+                reference.try_start(ticket, result, &take(events));
+                if let Ok(id) = result {
+                    reference.poll(reference.position(id), scheduler.collect(id).map(|_| Ok(())));
+                }
             }
             (Operation::Adopt(ticket), _) => {
-                reference.adopt(ticket, scheduler.adopt(ticket, events).request)
+                let id = scheduler.adopt(ticket, events).id;
+                reference.adopt(ticket, id);
+                assert!(scheduler.collect(id).is_some_and(|admitted| !admitted.preemptible));
             }
             (Operation::Poll(_) | Operation::Collect(_), Some((position, id))) => {
-                let admitted =
-                    scheduler.collect(id).inspect(|admitted| events.push(admitted.event));
-                let outcome =
-                    admitted.map(|_| Ok(())).or_else(|| scheduler.take_rejection(id).map(Err));
-                reference.poll(position, outcome)
+                let admitted = scheduler.collect(id).map(|_| Ok(()));
+                reference.poll(position, admitted.or_else(|| scheduler.take_rejection(id).map(Err)))
             }
             (Operation::Cancel(_), Some((position, id))) => {
                 scheduler.cancel(id, events);
@@ -138,13 +110,11 @@ impl Run {
                 reference.conclude(position, outcome);
             }
             (Operation::Hold(_), Some((position, id))) => {
-                assert!(scheduler.hold(id));
-                reference.requests[position].holders += 1;
-                reference.requests[position].preemptible = None;
+                assert!(scheduler.add_guard(id));
+                reference.add_guard(position);
             }
-            (Operation::Release(_), Some((position, id))) => {
-                scheduler.release(id, events);
-                reference.release(position);
+            (&Operation::Release(nth), Some((position, id))) => {
+                scheduler.release(id, reference.release(position, nth % 2 == 0), events);
             }
             (&Operation::Revise(ceiling), _) => {
                 reference.adaptive_ceiling = ceiling;
@@ -153,9 +123,8 @@ impl Run {
             (Operation::Reconfigure(setup), _) => {
                 let (rules, limits) = setup.build(self.charge);
                 reference.reconfigure(rules.clone(), limits.clone());
-                scheduler.reconfigure(rules, limits, self.now);
-                let mut cursor = Cursor::default();
-                while scheduler.reweigh_step(&mut cursor) {}
+                let (_, mut progress) = scheduler.reconfigure(rules, limits, self.now);
+                while scheduler.reconfigure_step(&mut progress, events) {}
                 scheduler.set_adaptive_ceiling(reference.adaptive_ceiling, events);
             }
             (Operation::Progress(_), Some((position, id))) => {
@@ -167,11 +136,15 @@ impl Run {
                 let throttle =
                     max_in_flight.map(|max_in_flight| Throttle { max_in_flight, expiry });
                 reference.set_override(&Name::new(tenant), throttle, evict);
-                scheduler.set_override(&Name::new(tenant), throttle, evict, events);
+                let tenant = Name::new(tenant);
+                let mut left = scheduler.set_override(&tenant, throttle, events);
+                while evict && scheduler.evict_step(&tenant, Reason::Blocked, &mut left, events) {}
+                scheduler.resume(events);
             }
             (Operation::Close, _) => {
                 reference.closed = true;
-                scheduler.close(events);
+                let mut cursor = Cursor::default();
+                while scheduler.close_step(&mut cursor, events) {}
             }
             _ => {}
         }
@@ -186,25 +159,13 @@ impl Run {
             self.step(&Operation::Conclude(0, Outcome::Settled(1)));
             self.step(&Operation::Release(0));
         }
-        let scheduler = &mut self.scheduler;
-        scheduler.set_adaptive_ceiling(None, &mut Events::default());
-        scheduler.clock.start_era();
-        scheduler.begin_at(self.now.plus(Duration::from_secs(3600)), &mut Events::default());
+        let (scheduler, events) = (&mut self.scheduler, &mut Events::default());
+        scheduler.queue.forgive_debts();
+        scheduler.tick(self.now.plus(Duration::from_secs(3600)), events);
         while scheduler.forget_step() {}
         assert_eq!(scheduler.next_deadline(), Time::NEVER);
-        let sizes = [
-            scheduler.requests.len(),
-            scheduler.tracked_tenants(),
-            scheduler.groups.items.len(),
-            scheduler.tree.len(),
-            scheduler.backlog.len(),
-        ];
-        assert_eq!(sizes, [0; 5]);
-        assert_eq!((scheduler.waiting_tenants, scheduler.promotions.in_flight), (0, 0));
-        assert_eq!(
-            (scheduler.tree.active_weight(), scheduler.ready_flows, scheduler.dismissed.len()),
-            (0, 0, 0)
-        );
+        assert_eq!((scheduler.tracked_tenants(), scheduler.tenants.waiting()), (0, 0));
+        assert!(scheduler.requests.is_empty() && scheduler.queue.remembers_nothing());
     }
 }
 

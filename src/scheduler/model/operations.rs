@@ -80,7 +80,7 @@ fn ticket() -> impl Strategy<Value = Ticket> {
         })
 }
 
-/// Each option is on in about one policy in eight, so that a third have none.
+/// Each option is on in about one policy in five.
 pub(super) fn setup() -> impl Strategy<Value = Setup> {
     const OPTIONS: [fn(PolicyBuilder, usize) -> PolicyBuilder; 9] = [
         |policy, n| {
@@ -101,7 +101,7 @@ pub(super) fn setup() -> impl Strategy<Value = Setup> {
         |policy, n| policy.idle_timeout(Duration::from_millis(20 * n as u64)),
         |policy, n| policy.observe(n == 1),
     ];
-    (plain_policy(), proptest::collection::vec(weighted(0.12, 1..=3usize), OPTIONS.len())).prop_map(
+    (plain_policy(), proptest::collection::vec(weighted(0.2, 1..=3usize), OPTIONS.len())).prop_map(
         |(policy, sizes)| {
             let chosen =
                 OPTIONS.into_iter().zip(sizes).filter_map(|(option, size)| Some((option, size?)));

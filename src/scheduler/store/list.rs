@@ -3,28 +3,28 @@
 use super::{Arena, Id};
 
 /// An item's neighbours in one list.
-pub(crate) struct Links<T> {
-    previous: Option<Id<T>>,
-    pub(crate) next: Option<Id<T>>,
+pub(crate) struct Links<K> {
+    previous: Option<Id<K>>,
+    pub(crate) next: Option<Id<K>>,
 }
 
-impl<T> Links<T> {
+impl<K> Links<K> {
     pub(crate) const NONE: Self = Self { previous: None, next: None };
 }
 
 /// Each method takes `links`, which picks this list's [`Links`] out of an item.
-pub(crate) struct List<T> {
-    pub(crate) first: Option<Id<T>>,
-    pub(crate) last: Option<Id<T>>,
+pub(crate) struct List<K> {
+    pub(crate) first: Option<Id<K>>,
+    pub(crate) last: Option<Id<K>>,
 }
 
-impl<T> List<T> {
+impl<K> List<K> {
     #[inline]
-    pub(crate) fn push(
+    pub(crate) fn push<T>(
         &mut self,
-        items: &mut Arena<T>,
-        links: impl Fn(&mut T) -> &mut Links<T>,
-        id: Id<T>,
+        items: &mut Arena<T, K>,
+        links: impl Fn(&mut T) -> &mut Links<K>,
+        id: Id<K>,
     ) {
         *links(&mut items[id]) = Links { previous: self.last, next: None };
         match self.last.replace(id) {
@@ -35,11 +35,11 @@ impl<T> List<T> {
 
     /// The item must be in this list.
     #[inline]
-    pub(crate) fn remove(
+    pub(crate) fn remove<T>(
         &mut self,
-        items: &mut Arena<T>,
-        links: impl Fn(&mut T) -> &mut Links<T>,
-        id: Id<T>,
+        items: &mut Arena<T, K>,
+        links: impl Fn(&mut T) -> &mut Links<K>,
+        id: Id<K>,
     ) {
         let Links { previous, next } = *links(&mut items[id]);
         match previous {
@@ -53,7 +53,7 @@ impl<T> List<T> {
     }
 }
 
-impl<T> Default for List<T> {
+impl<K> Default for List<K> {
     fn default() -> Self {
         Self { first: None, last: None }
     }

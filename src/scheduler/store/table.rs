@@ -6,7 +6,7 @@ use foldhash::SharedSeed;
 use foldhash::fast::SeedableRandomState;
 use hashbrown::HashTable;
 
-use super::{Arena, Id};
+use super::arena::{Arena, Id, RETAINED};
 use crate::name::Name;
 
 /// A name's hash, computed once and kept so that growing the index reads no item.
@@ -20,14 +20,15 @@ impl NameHash {
     }
 }
 
-pub(crate) struct Table<T> {
+/// Every item is in the index exactly once, under the hash of its name.
+pub(crate) struct Table<T, K = T> {
     /// Add and remove items through the table, never here.
-    pub(crate) items: Arena<T>,
-    index: HashTable<(NameHash, Id<T>)>,
+    pub(crate) items: Arena<T, K>,
+    index: HashTable<(NameHash, Id<K>)>,
     hasher: SeedableRandomState,
 }
 
-impl<T: AsRef<Name>> Table<T> {
+impl<T: AsRef<Name>, K> Table<T, K> {
     /// Names come from clients, so `seed` must be secret.
     pub(crate) fn new(seed: u64) -> Self {
         let hasher = SeedableRandomState::with_seed(seed, SharedSeed::global_random());
@@ -40,27 +41,32 @@ impl<T: AsRef<Name>> Table<T> {
     }
 
     #[inline]
-    pub(crate) fn find(&self, hash: NameHash, name: &Name) -> Option<Id<T>> {
+    pub(crate) fn find(&self, hash: NameHash, name: &Name) -> Option<Id<K>> {
         let entry = self.index.find(hash.wide(), |&(_, id)| self.items[id].as_ref() == name);
         entry.map(|&(_, id)| id)
     }
 
-    pub(crate) fn get(&self, name: &Name) -> Option<Id<T>> {
+    pub(crate) fn get(&self, name: &Name) -> Option<Id<K>> {
         self.find(self.hash(name), name)
     }
 
     /// The name must not be in the table yet.
-    pub(crate) fn insert(&mut self, hash: NameHash, item: T) -> Id<T> {
+    pub(crate) fn insert(&mut self, hash: NameHash, item: T) -> Id<K> {
         let id = self.items.insert(item);
         self.index.insert_unique(hash.wide(), (hash, id), |(hash, _)| hash.wide());
         id
     }
 
-    pub(crate) fn remove(&mut self, id: Id<T>) {
+    pub(crate) fn remove(&mut self, id: Id<K>) {
         let hash = self.hash(self.items[id].as_ref());
         if let Ok(entry) = self.index.find_entry(hash.wide(), |&(_, other)| other == id) {
             entry.remove();
         }
         self.items.remove(id);
+        let wanted = self.index.len().max(RETAINED);
+        if self.index.capacity() > 8 * wanted {
+            self.index.shrink_to(2 * wanted, |(hash, _)| hash.wide());
+        }
+        debug_assert_eq!(self.index.len(), self.items.len());
     }
 }

@@ -1,4 +1,5 @@
-//! A priority queue whose items can be re-keyed and removed: a knock-out tournament.
+//! A priority queue whose items can be re-keyed and removed: a tournament tree (Knuth, *The Art of
+//! Computer Programming*, volume 3, section 5.2.3).
 //!
 //! An item keeps its seat, and a change replays only the matches above that seat. Unlike a heap's,
 //! that path is known before any key is read, so its cache misses overlap, and most changes stop
@@ -6,10 +7,10 @@
 
 use std::num::NonZeroU32;
 
-use super::Id;
+use super::arena::{Id, RETAINED};
 
 pub(crate) trait Key: Copy {
-    /// That of a vacant seat. Every key in use must precede it.
+    /// The key of a vacant seat. Every key in use must precede it.
     const LAST: Self;
 
     fn precedes(&self, other: &Self) -> bool;
@@ -55,6 +56,21 @@ impl<K: Key, T> Tournament<K, T> {
         self.entries[seat.index()].0
     }
 
+    /// An item picked at random. A vacant seat stands for the nearest winner above it, so the choice
+    /// is not quite uniform.
+    pub(crate) fn sample(&self, rng: &mut fastrand::Rng) -> Option<Id<T>> {
+        let seats = self.entries.len();
+        let mut round = seats + rng.usize(..seats.max(1));
+        while round > 0 {
+            let (key, id) = self.entries[self.winners[round] as usize];
+            if key.precedes(&K::LAST) {
+                return Some(id);
+            }
+            round /= 2;
+        }
+        None
+    }
+
     pub(crate) fn push(&mut self, id: Id<T>, key: K) -> Seat {
         let seat = self.vacant.pop().unwrap_or_else(|| self.grow());
         self.entries[seat.index()].1 = id;
@@ -67,6 +83,9 @@ impl<K: Key, T> Tournament<K, T> {
             self.entries.clear();
             self.winners.clear();
             self.vacant.clear();
+            if self.entries.capacity() > RETAINED {
+                *self = Self::default();
+            }
         } else {
             self.vacant.push(seat);
             self.update(seat, K::LAST);
@@ -174,6 +193,8 @@ mod tests {
             let least = seated.iter().map(|&(id, _)| keys[id]).min();
             assert_eq!(tournament.first().map(|(key, id)| [key, keys[id]]), least.map(|k| [k, k]));
             assert_eq!(tournament.is_empty(), seated.is_empty());
+            let sample = tournament.sample(&mut rng);
+            assert_eq!(seated.iter().any(|&(id, _)| Some(id) == sample), !seated.is_empty());
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{GRACE, Lane, Reference, Request, Stage};
 use crate::name::Name;
 use crate::rejection::{Reason, Verdict};
-use crate::scheduler::{Claim, Event, Kind, RequestId, RequestRef};
+use crate::scheduler::{Claim, Event, Kind, RequestId};
 use crate::ticket::{Class, Ticket};
 
 impl Reference {
@@ -27,13 +27,16 @@ impl Reference {
         (Lane { class, profile }, group)
     }
 
+    fn timeout(&self, ticket: &Ticket) -> Duration {
+        let class = self.describe(ticket).0.class;
+        self.limits.queue_timeout[class].min(ticket.timeout.unwrap_or(Duration::MAX))
+    }
+
     fn add(&mut self, ticket: &Ticket, id: RequestId, stage: Stage) {
         let (lane, group) = self.describe(ticket);
-        let mut timeout =
-            self.limits.queue_timeout[lane.class].min(ticket.timeout.unwrap_or(Duration::MAX));
+        let mut timeout = self.timeout(ticket);
         self.last_arrival = self.now.max(self.last_arrival.plus(Duration::from_nanos(1)));
         if stage == Stage::Waiting {
-            assert!(self.clock_was_read);
             self.arrivals.entry(lane.clone()).or_default().push(self.last_arrival);
         } else {
             timeout = timeout.max(GRACE);
@@ -46,7 +49,9 @@ impl Reference {
             idle_at: None,
             id,
             stage,
-            holders: 1,
+            has_permit: true,
+            guards: 0,
+            is_responding: false,
             tenant: ticket.tenant.clone(),
             lane,
             group,
@@ -54,8 +59,9 @@ impl Reference {
             metered: 0,
             concluded: false,
             promoted: false,
-            timeout,
-            deadline: self.clock_was_read.then(|| self.now.plus(timeout)),
+            out_of_turn: false,
+            counts_for_preemption: self.limits.preemption.is_some(),
+            deadline: self.now.plus(timeout),
         });
     }
 
@@ -63,41 +69,51 @@ impl Reference {
         &mut self,
         ticket: &Ticket,
         result: Result<RequestId, Verdict>,
-        mut events: &[Event],
+        events: &[Event],
     ) {
         let screened = self.screen(ticket);
-        events = self.follow_new_tier(events);
-        let can_run = screened.is_ok() && self.can_run(ticket);
-        let expected =
-            screened.and_then(|()| if can_run { Ok(Vec::new()) } else { self.victims(ticket) });
-        match (result, expected) {
-            (Err(verdict), Err(reason)) => assert_eq!(verdict.reason, reason),
-            (Ok(id), Ok(victims)) => {
-                if !victims.is_empty() {
-                    let victim =
-                        events[0].wake.filter(|id| victims.contains(id)).expect("the wrong victim");
-                    assert_eq!(
-                        events[0].kind,
-                        Kind::Rejected { from: Claim::Place, reason: Reason::Displaced }
-                    );
-                    self.leave(self.position(victim), Stage::Rejected(Reason::Displaced));
+        let mut events = self.follow_prelude(events);
+        if screened.is_err() {
+            assert_eq!(result.err().map(|verdict| verdict.reason), screened.err());
+        } else if self.can_run(ticket) {
+            self.add(ticket, result.unwrap(), self.first_stage(ticket));
+        } else {
+            let place = self.place_for(ticket);
+            let will_wait = !self.timeout(ticket).is_zero();
+            match result {
+                Err(verdict) => assert_eq!(Some(verdict.reason), place.refusal),
+                Ok(_) if place.is_free => {}
+                Ok(_) if !will_wait => assert!(!place.victims.is_empty()),
+                Ok(_) => {
+                    let victim = events[0].wake.filter(|id| place.victims.contains(id));
+                    let displaced =
+                        Kind::Rejected { from: Claim::Place, reason: Reason::Displaced };
+                    assert_eq!(events[0].kind, displaced);
+                    self.leave(self.position(victim.unwrap()), Stage::Rejected(Reason::Displaced));
                     self.count(&events[0]);
                     events = &events[1..];
                 }
-                self.add(ticket, id, if can_run { Stage::Granted } else { Stage::Waiting });
             }
-            (result, expected) => panic!("got {result:?}, expected {expected:?}"),
+            result.into_iter().for_each(|id| self.add(ticket, id, Stage::Waiting));
         }
         self.follow(events);
     }
 
-    /// A ticket's new tier can let its tenant's backlog run, or preempt, before the ticket itself is seen to.
-    fn follow_new_tier<'a>(&mut self, events: &'a [Event]) -> &'a [Event] {
+    /// A request that could take headroom must first compete for it, if others wait.
+    fn first_stage(&self, ticket: &Ticket) -> Stage {
+        let is_contended = self.waiting().any(|request| !self.is_capped(&request.tenant));
+        let competes = is_contended && self.has_only_headroom(self.describe(ticket).0.class);
+        if competes { Stage::Waiting } else { Stage::Granted }
+    }
+
+    /// Follows what happens before the ticket itself is seen to. Its new tier can let its tenant's
+    /// backlog run or preempt, and its want of a slot can reclaim grants that nobody collected.
+    fn follow_prelude<'a>(&mut self, events: &'a [Event]) -> &'a [Event] {
         let is_for_the_ticket = |event: &Event| {
             !matches!(
                 event.kind,
                 Kind::Dispatched { from: Claim::Place, .. }
-                    | Kind::Rejected { reason: Reason::Preempted, .. }
+                    | Kind::Rejected { from: Claim::Slot, .. }
                     | Kind::Revoked { .. }
                     | Kind::Refunded
             )
@@ -107,25 +123,31 @@ impl Reference {
         rest
     }
 
-    pub(in super::super) fn try_run(
+    pub(in super::super) fn try_start(
         &mut self,
         ticket: &Ticket,
-        result: Result<RequestRef, Verdict>,
+        result: Result<RequestId, Verdict>,
         events: &[Event],
     ) {
         let screened = self.screen(ticket);
-        let events = self.follow_new_tier(events);
-        let expected =
-            screened.err().or_else(|| (!self.can_run(ticket)).then_some(Reason::QueueFull));
-        assert_eq!(result.err().map(|verdict| verdict.reason), expected);
-        if let Ok(request) = result {
-            self.add(ticket, request.id, Stage::Running);
+        let events = self.follow_prelude(events);
+        let reason = result.err().map(|verdict| verdict.reason);
+        if screened.is_err() || !self.can_run(ticket) {
+            assert_eq!(reason, screened.err().or(Some(Reason::QueueFull)));
+            return self.follow(events);
         }
+        let stage = self.first_stage(ticket);
+        assert!(result.is_ok() || (stage, reason) == (Stage::Waiting, Some(Reason::QueueFull)));
+        // A request that lost the headroom is named only by its rejection.
+        self.add(ticket, result.unwrap_or_else(|_| events.last().unwrap().wake.unwrap()), stage);
         self.follow(events);
+        if result.is_err() {
+            self.requests.last_mut().unwrap().stage = Stage::Gone;
+        }
     }
 
-    pub(in super::super) fn adopt(&mut self, ticket: &Ticket, request: RequestRef) {
-        self.add(ticket, request.id, Stage::Running);
+    pub(in super::super) fn adopt(&mut self, ticket: &Ticket, id: RequestId) {
+        self.add(ticket, id, Stage::Running);
         self.requests.last_mut().unwrap().preemptible = None;
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Reference, Stage};
 use crate::rejection::Reason;
-use crate::scheduler::{Claim, Event, Kind, Outcome};
+use crate::scheduler::{Claim, Event, Kind, Outcome, Turn};
 
 impl Reference {
     /// Checks that each decision was allowed when it was made.
@@ -22,8 +22,8 @@ impl Reference {
                 );
             }
             match (event.kind, event.wake.map(|id| self.position(id))) {
-                (Kind::Dispatched { promoted, .. }, Some(position)) => {
-                    self.dispatch(position, promoted)
+                (Kind::Dispatched { turn, .. }, Some(position)) => {
+                    self.dispatch(position, turn == Turn::Promoted, turn == Turn::OutOfTurn)
                 }
                 (Kind::Rejected { reason, from }, Some(position)) => {
                     let request = &self.requests[position];
@@ -33,7 +33,10 @@ impl Reference {
                     ));
                     match reason {
                         Reason::TimedOut => {
-                            assert!(request.deadline.unwrap() <= self.now, "expired early")
+                            assert!(request.deadline <= self.now, "expired early")
+                        }
+                        Reason::QueueFull | Reason::TenantQueueFull => {
+                            assert_eq!(position + 1, self.requests.len(), "not the newcomer")
                         }
                         Reason::Closed => assert!(self.closed && from == Claim::Place),
                         Reason::Preempted => self.check_preemption(position),
@@ -69,7 +72,7 @@ impl Reference {
     }
 
     pub(super) fn count(&mut self, event: &Event) {
-        let gauges = &mut self.gauges[event.tags.class];
+        let gauges = &mut self.gauges[event.labels.class];
         let (gave_up, took) = match event.kind {
             Kind::Queued => (Claim::Nothing, Claim::Place),
             Kind::Dispatched { from, .. } => (from, Claim::Slot),

@@ -1,7 +1,7 @@
 //! What must hold of the scheduler between operations.
 
 use super::{Reference, Stage};
-use crate::scheduler::{Occupancy, Scheduler};
+use crate::scheduler::{Dismissal, Occupancy, Scheduler};
 use crate::ticket::PerClass;
 
 impl Reference {
@@ -10,28 +10,25 @@ impl Reference {
             self.in_flight().all(|request| request.idle_at.is_none_or(|at| at > self.now)),
             "not revoked on time"
         );
-        for request in self
-            .requests
-            .iter()
-            .filter(|request| matches!(request.stage, Stage::Waiting | Stage::Granted))
-        {
-            assert!(
-                request.deadline.is_none_or(|deadline| deadline > self.now),
-                "not expired on time"
-            );
-        }
+        // A grant that nobody collects may stay for as long as nobody wants its slot.
+        let is_wanted = self.waiting().count() > 0;
+        let pending = self.requests.iter().filter(|request| {
+            is_wanted && matches!(request.stage, Stage::Waiting | Stage::Granted)
+        });
+        pending.for_each(|request| assert!(request.deadline > self.now, "not expired on time"));
     }
 
     pub(in super::super) fn check(&self, scheduler: &Scheduler) {
         self.check_nothing_is_overdue();
         assert_eq!(scheduler.ceiling(), self.ceiling());
-        assert_eq!(self.eligible().count(), 0, "a slot is idle while a request waits");
+        assert_eq!(self.eligible().len(), 0, "a slot is idle while a request waits");
         assert_eq!((self.due_preemption(), self.preempting), (None, None));
         assert!(self.waiting().all(|request| Some(&request.tenant) != self.evicted.as_ref()));
         for request in self.requests.iter().filter(|request| request.stage != Stage::Gone) {
             let revocation = scheduler
-                .revocation(request.id)
-                .map(|(verdict, tenant)| (Stage::Revoked(verdict.reason), tenant));
+                .dismissal(request.id)
+                .filter(|_| !matches!(request.stage, Stage::Rejected(_)))
+                .map(|Dismissal { verdict, tenant }| (Stage::Revoked(verdict.reason), tenant));
             assert_eq!(
                 revocation,
                 matches!(request.stage, Stage::Revoked(_))
@@ -39,7 +36,7 @@ impl Reference {
             );
         }
         assert!(!self.closed || self.waiting().count() == 0);
-        assert!(self.waiting().all(|request| Some(scheduler.next_deadline()) <= request.deadline));
+        assert!(self.waiting().all(|request| scheduler.next_deadline() <= request.deadline));
 
         let counts = PerClass::from_fn(|class| Occupancy {
             in_flight: self.in_flight().filter(|request| request.lane.class == class).count(),
@@ -48,9 +45,8 @@ impl Reference {
         assert_eq!((scheduler.classes(), self.gauges), (counts, counts));
         let live: std::collections::HashSet<_> =
             self.waiting().chain(self.in_flight()).map(|request| &request.tenant).collect();
-        let least = live.len().saturating_sub(scheduler.unbooked.len());
         assert!(
-            (least..=live.len().max(self.limits.max_tracked_tenants))
+            (live.len()..=live.len().max(self.limits.max_tracked_tenants))
                 .contains(&scheduler.tracked_tenants())
         );
     }

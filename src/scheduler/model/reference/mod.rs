@@ -1,7 +1,8 @@
 //! The rules, written as plainly as possible: one list of requests, scanned for every question.
 //!
-//! It predicts each decision but one, the fair queue's choice of tenant, which it only requires to
-//! be some tenant's oldest request. The fairness oracle checks those choices.
+//! It predicts each decision but two: the fair queue's choice of tenant, and the victim among short
+//! queues. It requires only that those be some tenant's oldest or newest request. The fairness tests
+//! check those choices by their results.
 
 mod arrivals;
 mod events;
@@ -16,8 +17,8 @@ use std::time::Duration;
 
 use crate::name::Name;
 use crate::policy::{Limits, Rules};
-use crate::rejection::{Reason, Verdict};
-use crate::scheduler::{Occupancy, Outcome, RequestId, Throttle, Time};
+use crate::rejection::Reason;
+use crate::scheduler::{Dismissal, Holder, Occupancy, Outcome, RequestId, Throttle, Time};
 use crate::ticket::{Class, MAX_COST, PerClass};
 
 const GRACE: Duration = Duration::from_millis(10);
@@ -36,7 +37,9 @@ pub(super) enum Stage {
 pub(super) struct Request {
     pub(super) id: RequestId,
     pub(super) stage: Stage,
-    pub(super) holders: u32,
+    has_permit: bool,
+    guards: u32,
+    is_responding: bool,
     tenant: Name,
     lane: Lane,
     group: Option<Name>,
@@ -44,12 +47,13 @@ pub(super) struct Request {
     metered: u64,
     concluded: bool,
     promoted: bool,
+    out_of_turn: bool,
     /// Its place in the order of dispatch, while it can be preempted.
-    pub(super) preemptible: Option<usize>,
+    preemptible: Option<usize>,
+    /// Whether preemption was on when it began.
+    counts_for_preemption: bool,
     idle_at: Option<Time>,
-    timeout: Duration,
-    /// `None` until the clock is next read.
-    deadline: Option<Time>,
+    deadline: Time,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -66,7 +70,6 @@ pub(super) struct Reference {
     /// In the order of arrival.
     pub(super) requests: Vec<Request>,
     now: Time,
-    clock_was_read: bool,
     last_arrival: Time,
     ticket_weights: HashMap<Name, f64>,
     tiers: HashMap<Name, Option<Name>>,
@@ -86,10 +89,15 @@ pub(super) struct Reference {
     gauges: PerClass<Occupancy>,
 }
 
+fn has_caps(rules: &Rules) -> bool {
+    let all = rules.tenants.iter().chain(rules.tiers.iter()).map(|(_, rules)| rules);
+    all.chain([&rules.default_tenant]).any(|rules| rules.max_in_flight.is_some())
+}
+
 impl Reference {
     pub(super) fn new(rules: Arc<Rules>, limits: Limits) -> Self {
         Self {
-            has_had_caps: rules.restricts_tenants,
+            has_had_caps: has_caps(&rules),
             tiers: HashMap::new(),
             overrides: HashMap::new(),
             evicted: None,
@@ -100,7 +108,6 @@ impl Reference {
             closed: false,
             requests: Vec::new(),
             now: Time::ZERO,
-            clock_was_read: false,
             last_arrival: Time::ZERO,
             ticket_weights: HashMap::new(),
             arrivals: HashMap::new(),
@@ -111,11 +118,15 @@ impl Reference {
     }
 
     pub(super) fn reconfigure(&mut self, rules: Arc<Rules>, limits: Limits) {
-        self.has_had_caps |= rules.restricts_tenants;
+        self.has_had_caps |= has_caps(&rules);
+        let restarts_idle_time = limits.idle_timeout != self.limits.idle_timeout;
         self.tiers
             .values_mut()
             .for_each(|tier| _ = tier.take_if(|name| rules.tiers.get(name).is_none()));
         (self.rules, self.limits) = (rules, limits);
+        if restarts_idle_time {
+            (0..self.requests.len()).for_each(|position| self.restart_idle_time(position));
+        }
     }
 
     fn ceiling(&self) -> usize {
@@ -132,28 +143,23 @@ impl Reference {
             .filter(|request| matches!(request.stage, Stage::Granted | Stage::Running))
     }
 
-    pub(super) fn begin(&mut self, reading: Option<Time>) {
-        (self.clock_was_read, self.evicted) = (reading.is_some(), None);
-        let Some(now) = reading else {
-            return assert_eq!(self.waiting().count(), 0, "time stood still for a waiter");
-        };
-        self.now = now;
-        for request in &mut self.requests {
-            request.deadline.get_or_insert(now.plus(request.timeout));
-        }
+    pub(super) fn begin(&mut self, now: Time) {
+        (self.now, self.evicted) = (now, None);
     }
 
-    pub(super) fn poll(&mut self, position: usize, outcome: Option<Result<(), (Verdict, Name)>>) {
+    pub(super) fn poll(&mut self, position: usize, outcome: Option<Result<(), Dismissal>>) {
         let Request { stage, tenant, .. } = &mut self.requests[position];
         *stage = match (*stage, outcome) {
             (Stage::Waiting, None) => Stage::Waiting,
             (Stage::Granted, Some(Ok(_))) => Stage::Running,
-            (Stage::Rejected(reason), Some(Err((verdict, whose)))) if verdict.reason == reason => {
+            (Stage::Rejected(reason), Some(Err(Dismissal { verdict, tenant: whose })))
+                if verdict.reason == reason =>
+            {
                 assert_eq!(whose, *tenant);
                 assert!((1_000..=60_000).contains(&verdict.retry_after_millis));
                 Stage::Gone
             }
-            (stage, outcome) => panic!("{outcome:?} for a request that is {stage:?}"),
+            (stage, _) => panic!("the wrong outcome for a request that is {stage:?}"),
         };
     }
 
@@ -171,9 +177,7 @@ impl Reference {
     pub(super) fn meter(&mut self, position: usize, cost: u64) {
         let request = &mut self.requests[position];
         request.metered = request.metered.saturating_add(cost);
-        if request.idle_at.is_some() {
-            self.progress(position);
-        }
+        self.restart_idle_time(position);
     }
 
     pub(super) fn conclude(&mut self, position: usize, outcome: Outcome) {
@@ -187,15 +191,22 @@ impl Reference {
         }
     }
 
-    pub(super) fn release(&mut self, position: usize) {
-        self.requests[position].holders -= 1;
-        if self.requests[position].holders == 0 {
+    /// Returns the holder that lets go. Where there is a choice, `permit_first` decides.
+    pub(super) fn release(&mut self, position: usize, permit_first: bool) -> Holder {
+        let request = &mut self.requests[position];
+        let is_permit = request.has_permit && (permit_first || request.guards == 0);
+        request.has_permit &= !is_permit;
+        request.guards -= u32::from(!is_permit);
+        if request.has_permit || request.guards > 0 {
+            self.restart_idle_time(position);
+        } else {
             self.conclude(position, Outcome::Unsettled);
             self.requests[position].stage = Stage::Gone;
         }
+        if is_permit { Holder::Permit } else { Holder::Guard }
     }
 
-    fn position(&self, id: RequestId) -> usize {
+    pub(super) fn position(&self, id: RequestId) -> usize {
         self.requests
             .iter()
             .position(|request| request.id == id && request.stage != Stage::Gone)

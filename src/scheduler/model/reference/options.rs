@@ -2,7 +2,7 @@
 
 use super::{Reference, Request, Stage};
 use crate::name::Name;
-use crate::policy::Terms;
+use crate::policy::TenantRules;
 use crate::rejection::Reason;
 use crate::scheduler::Throttle;
 use crate::ticket::{Class, Ticket};
@@ -17,14 +17,17 @@ impl Reference {
         &self,
         tenant: &Name,
         tier: Option<&Name>,
-    ) -> impl Iterator<Item = &Terms> + use<'_> {
+    ) -> impl Iterator<Item = &TenantRules> + use<'_> {
         let tier = tier.and_then(|tier| self.rules.tiers.get(tier));
         [self.rules.tenants.get(tenant), tier, Some(&self.rules.default_tenant)]
             .into_iter()
             .flatten()
     }
 
-    pub(super) fn ticket_terms(&self, ticket: &Ticket) -> impl Iterator<Item = &Terms> + use<'_> {
+    pub(super) fn ticket_terms(
+        &self,
+        ticket: &Ticket,
+    ) -> impl Iterator<Item = &TenantRules> + use<'_> {
         self.terms(&ticket.tenant, ticket.tier.as_ref())
     }
 
@@ -58,7 +61,7 @@ impl Reference {
         self.evicted = evict.then(|| tenant.clone());
     }
 
-    fn held(&self, by: impl Fn(&Request) -> bool) -> usize {
+    pub(super) fn held(&self, by: impl Fn(&Request) -> bool) -> usize {
         self.in_flight().filter(|request| by(request)).count()
     }
 
@@ -82,43 +85,47 @@ impl Reference {
         (self.ceiling() + freed).saturating_sub(self.in_flight().count() + kept)
     }
 
-    pub(super) fn may_run(&self, tenant: &Name, class: Class, freed: usize) -> bool {
-        let held = self.held(|request| request.tenant == *tenant);
+    pub(super) fn is_capped(&self, tenant: &Name) -> bool {
         let by_policy =
             self.terms(tenant, self.tiers[tenant].as_ref()).find_map(|terms| terms.max_in_flight);
-        let is_capped = [by_policy, self.throttle(tenant).filter(|&cap| cap > 0)]
-            .into_iter()
-            .flatten()
-            .any(|cap| held >= cap);
-        let needed = if held == 0 { 1 } else { self.limits.headroom + 1 };
-        self.limits.observe || (!is_capped && self.slots_for(class, freed) >= needed)
+        let caps = [by_policy, self.throttle(tenant).filter(|&cap| cap > 0)];
+        caps.into_iter().flatten().any(|cap| self.held(|request| request.tenant == *tenant) >= cap)
     }
 
-    /// The class that should preempt now, and the position of its victim.
-    pub(super) fn due_preemption(&self) -> Option<(Class, usize)> {
-        let helped =
-            self.waiting().filter(|request| self.may_run(&request.tenant, request.lane.class, 1));
-        let class = helped
-            .map(|request| request.lane.class)
-            .max()
-            .filter(|&class| self.limits.preemption.is_some_and(|least| class >= least))?;
-        let victims = self.requests.iter().enumerate().filter(|(_, request)| {
-            let lower = request.lane.class;
-            matches!(request.stage, Stage::Granted | Stage::Running)
-                && request.preemptible.is_some()
-                && lower < class
-                && self.held(|other| other.lane.class == lower) > self.reserved(lower)
+    pub(super) fn is_empty_handed(&self, tenant: &Name) -> bool {
+        self.held(|request| request.tenant == *tenant) == 0
+    }
+
+    pub(super) fn has_only_headroom(&self, class: Class) -> bool {
+        !self.limits.observe && (1..=self.limits.headroom).contains(&self.slots_for(class, 0))
+    }
+
+    /// Whether a request may take a slot. `headroom_is_open` lets any tenant take headroom.
+    pub(super) fn may_run(&self, tenant: &Name, class: Class, headroom_is_open: bool) -> bool {
+        let may_take_headroom = headroom_is_open || self.is_empty_handed(tenant);
+        let needed = if may_take_headroom { 1 } else { self.limits.headroom + 1 };
+        self.limits.observe || (!self.is_capped(tenant) && self.slots_for(class, 0) >= needed)
+    }
+
+    /// The class that should preempt now, and the class that it should take from.
+    pub(super) fn due_preemption(&self) -> Option<(Class, Class)> {
+        let helped = self.waiting().filter(|request| {
+            !self.is_capped(&request.tenant) && self.slots_for(request.lane.class, 1) > 0
         });
-        let victim = victims.min_by_key(|(_, request)| {
-            (request.lane.class, std::cmp::Reverse(request.preemptible))
-        })?;
-        Some((class, victim.0))
+        let class = helped.map(|request| request.lane.class).max();
+        let class =
+            class.filter(|&class| self.limits.preemption.is_some_and(|least| class >= least))?;
+        let donors = self.in_flight().filter(|request| request.preemptible.is_some());
+        let donors = donors.map(|request| request.lane.class).filter(|&lower| {
+            lower < class && self.held(|other| other.lane.class == lower) > self.reserved(lower)
+        });
+        Some((class, donors.min()?))
     }
 
     pub(super) fn check_preemption(&mut self, position: usize) {
-        assert_eq!(self.eligible().count(), 0, "preempted while a slot was free");
-        let (class, victim) = self.due_preemption().expect("preempted for nobody");
-        assert_eq!(position, victim);
+        assert_eq!(self.eligible().len(), 0, "preempted while a slot was free");
+        let (class, donor) = self.due_preemption().expect("preempted for nobody");
+        assert!(self.preemption_victims(donor).contains(&self.requests[position].id));
         self.preempting = Some(class);
     }
 
@@ -131,9 +138,20 @@ impl Reference {
     pub(in super::super) fn progress(&mut self, position: usize) {
         let request = &mut self.requests[position];
         if request.stage == Stage::Running {
-            request.preemptible = None;
-            request.idle_at = Some(self.now.plus(self.limits.idle_timeout))
-                .filter(|&at| at != crate::scheduler::Time::NEVER);
+            (request.preemptible, request.is_responding) = (None, true);
+            self.restart_idle_time(position);
         }
+    }
+
+    pub(in super::super) fn add_guard(&mut self, position: usize) {
+        let request = &mut self.requests[position];
+        (request.guards, request.preemptible) = (request.guards + 1, None);
+        self.restart_idle_time(position);
+    }
+
+    pub(super) fn restart_idle_time(&mut self, position: usize) {
+        let request = &mut self.requests[position];
+        let can_go_idle = request.is_responding && request.guards == 0;
+        request.idle_at = can_go_idle.then(|| self.now.plus(self.limits.idle_timeout));
     }
 }

@@ -1,6 +1,6 @@
-//! The reference's account of who may wait.
+//! The reference's account of who gives up a place or a slot.
 
-use super::{Reference, Request};
+use super::{Lane, Reference, Request};
 use crate::name::Name;
 use crate::rejection::Reason;
 use crate::scheduler::RequestId;
@@ -29,60 +29,135 @@ impl<'a> Party<'a> {
     }
 }
 
+/// What may happen to a request that has to wait.
+#[derive(Default)]
+pub(super) struct Place {
+    pub(super) is_free: bool,
+    /// It may displace any one of these.
+    pub(super) victims: Vec<RequestId>,
+    /// It may be refused, for this reason.
+    pub(super) refusal: Option<Reason>,
+}
+
+/// Those of `requests` that are in `party`.
+fn within<'a>(requests: &[&'a Request], party: Party) -> Vec<&'a Request> {
+    requests.iter().copied().filter(|request| party.has(request)).collect()
+}
+
+/// A way to divide requests among rivals.
+type Level = for<'a> fn(&'a Request) -> Party<'a>;
+const OUTER: Level = |request| Party::tenant_of(request).outermost();
+const INNER: Level = |request| Party::tenant_of(request);
+
 impl Reference {
-    /// The requests of which one must be displaced for the ticket to wait: none if there is room.
-    pub(super) fn victims(&self, ticket: &Ticket) -> Result<Vec<RequestId>, Reason> {
-        let (lane, group) = self.describe(ticket);
+    pub(super) fn place_for(&self, ticket: &Ticket) -> Place {
+        let class = self.describe(ticket).0.class;
         let own: Vec<_> =
             self.waiting().filter(|request| request.tenant == ticket.tenant).collect();
         let cap = self.ticket_terms(ticket).find_map(|terms| terms.max_queued);
-        let (reason, victims) =
-            if own.len() >= cap.unwrap_or(self.limits.max_queued_requests_per_tenant) {
+        let is_at_cap = own.len() >= cap.unwrap_or(self.limits.max_queued_requests_per_tenant);
+        let reason = if is_at_cap { Reason::TenantQueueFull } else { Reason::QueueFull };
+        let (victims, may_refuse) =
+            if !is_at_cap && self.waiting().count() < self.limits.queue_budget {
+                return Place { is_free: true, ..Place::default() };
+            } else if !self.limits.displacement || self.limits.queue_budget == 0 {
+                (Vec::new(), true)
+            } else if is_at_cap {
                 let lowest = own.iter().rev().min_by_key(|request| request.lane.class);
-                (
-                    Reason::TenantQueueFull,
-                    Vec::from_iter(
-                        lowest
-                            .filter(|request| request.lane.class < lane.class)
-                            .map(|request| request.id),
-                    ),
-                )
-            } else if self.waiting().count() >= self.limits.queue_budget {
-                (Reason::QueueFull, self.victims_in_full_queue(ticket, lane.class, group.as_ref()))
+                let lower = lowest.filter(|request| request.lane.class < class);
+                (Vec::from_iter(lower.map(|request| request.id)), lower.is_none())
             } else {
-                return Ok(Vec::new());
+                self.victims_in_full_queue(ticket)
             };
-        let possible =
-            self.limits.displacement && self.limits.queue_budget > 0 && !victims.is_empty();
-        if possible { Ok(victims) } else { Err(reason) }
+        Place { is_free: false, victims, refusal: may_refuse.then_some(reason) }
     }
 
-    fn victims_in_full_queue(
-        &self,
-        ticket: &Ticket,
-        class: Class,
-        group: Option<&Name>,
-    ) -> Vec<RequestId> {
-        let in_class = |class| {
-            self.waiting().filter(|request| request.lane.class == class).collect::<Vec<_>>()
-        };
+    /// The possible victims, and whether there may be none.
+    fn victims_in_full_queue(&self, ticket: &Ticket) -> (Vec<RequestId>, bool) {
+        let (Lane { class, .. }, group) = self.describe(ticket);
+        let in_class =
+            |class| Vec::from_iter(self.waiting().filter(|request| request.lane.class == class));
         let floor = self.limits.queue_budget / 10;
         let may_take = |&other: &Class| {
             in_class(other).len() > floor && (other < class || in_class(class).len() < floor)
         };
         if let Some(donor) = Class::ALL.into_iter().find(may_take) {
-            return self.newest_of_tallest(&in_class(donor), 0.0);
+            let queued = in_class(donor);
+            return (self.newest_of(&queued, self.worst(&queued, OUTER)), false);
         }
-        let (queued, newcomer) = (in_class(class), Party { group, tenant: Some(&ticket.tenant) });
-        let claim = |party: Party| {
-            let count = queued.iter().filter(|request| party.has(request)).count() + 1;
-            count as f64 / self.weight(party, |_| ticket.weight.map_or(1.0, |weight| weight.get()))
-        };
-        let victims = self.newest_of_tallest(&queued, claim(newcomer.outermost()));
-        if !victims.is_empty() || group.is_none() {
-            return victims;
+        let (queued, newcomer) =
+            (in_class(class), Party { group: group.as_ref(), tenant: Some(&ticket.tenant) });
+        let (mut losers, mut may_refuse) =
+            self.worse_than(&queued, OUTER, newcomer.outermost(), ticket);
+        let own_group = within(&queued, newcomer.outermost());
+        if may_refuse && group.is_some() {
+            let (members, may_spare_them) = self.worse_than(&own_group, INNER, newcomer, ticket);
+            losers.extend(members);
+            may_refuse = may_spare_them;
         }
-        self.newest_within(&queued, newcomer.outermost(), claim(newcomer))
+        (self.newest_of(&queued, losers), may_refuse)
+    }
+
+    /// The rivals that may lose a place to the newcomer, and whether none may.
+    fn worse_than<'a>(
+        &self,
+        queued: &[&'a Request],
+        level: Level,
+        newcomer: Party,
+        ticket: &Ticket,
+    ) -> (Vec<Party<'a>>, bool) {
+        let waiting = within(queued, newcomer).len() + 1;
+        let weight = self.weight(newcomer, |_| ticket.weight.map_or(1.0, |weight| weight.get()));
+        let longest = self.longest(queued, queued, level);
+        let is_longer = |&party: &Party| self.per_weight(queued, party) > waiting as f64 / weight;
+        if !longest.iter().any(is_longer) && waiting > 2 {
+            (Vec::new(), true)
+        } else if longest.iter().any(is_longer) && !self.any_is_short(queued, &longest) {
+            (longest, false)
+        } else {
+            (
+                queued
+                    .iter()
+                    .filter(|request| !newcomer.has(request))
+                    .map(|request| level(request))
+                    .collect(),
+                true,
+            )
+        }
+    }
+
+    fn any_is_short(&self, queued: &[&Request], parties: &[Party]) -> bool {
+        parties.iter().any(|&party| within(queued, party).len() <= 2)
+    }
+
+    /// The rivals that may lose a place when one must.
+    fn worst<'a>(&self, queued: &[&'a Request], level: Level) -> Vec<Party<'a>> {
+        let longest = self.longest(queued, queued, level);
+        if self.any_is_short(queued, &longest) {
+            queued.iter().map(|request| level(request)).collect()
+        } else {
+            longest
+        }
+    }
+
+    fn newest_of(&self, queued: &[&Request], parties: Vec<Party>) -> Vec<RequestId> {
+        let tenants =
+            parties.into_iter().flat_map(|party| self.worst(&within(queued, party), INNER));
+        tenants.map(|tenant| within(queued, tenant).last().unwrap().id).collect()
+    }
+
+    /// The newest preemptible request of each tenant that is furthest over its share of the class.
+    pub(super) fn preemption_victims(&self, class: Class) -> Vec<RequestId> {
+        let counted = self.in_flight().filter(|request| request.counts_for_preemption);
+        let running: Vec<_> = counted.filter(|request| request.lane.class == class).collect();
+        let exposed: Vec<_> =
+            running.iter().copied().filter(|request| request.preemptible.is_some()).collect();
+        let tenants = self.longest(&running, &exposed, OUTER).into_iter();
+        let tenants =
+            tenants.flat_map(|party| self.longest(&running, &within(&exposed, party), INNER));
+        let newest =
+            |tenant| within(&exposed, tenant).into_iter().max_by_key(|request| request.preemptible);
+        tenants.map(|tenant| newest(tenant).unwrap().id).collect()
     }
 
     fn weight(&self, party: Party, from_ticket: impl Fn(&Name) -> f64) -> f64 {
@@ -98,36 +173,21 @@ impl Reference {
         declared.map_or(1.0, |weight| weight.get())
     }
 
-    /// Those of `parties` with the most queued per weight, if that is more than `above`.
-    fn tallest<'a>(
+    fn per_weight(&self, requests: &[&Request], party: Party) -> f64 {
+        within(requests, party).len() as f64
+            / self.weight(party, |tenant| self.ticket_weights[tenant])
+    }
+
+    /// Among the owners of `candidates`, those with the most `requests` per weight.
+    fn longest<'a>(
         &self,
-        queued: &[&Request],
-        parties: Vec<Party<'a>>,
-        above: f64,
+        requests: &[&Request],
+        candidates: &[&'a Request],
+        level: Level,
     ) -> Vec<Party<'a>> {
-        let height = |party: Party| {
-            queued.iter().filter(|request| party.has(request)).count() as f64
-                / self.weight(party, |tenant| self.ticket_weights[tenant])
-        };
-        let most = parties.iter().map(|&party| height(party)).fold(0.0, f64::max);
-        parties.into_iter().filter(|&party| height(party) == most && most > above).collect()
-    }
-
-    fn newest_of_tallest(&self, queued: &[&Request], above: f64) -> Vec<RequestId> {
-        let parties = queued.iter().map(|request| Party::tenant_of(request).outermost()).collect();
-        self.tallest(queued, parties, above)
-            .into_iter()
-            .flat_map(|party| self.newest_within(queued, party, 0.0))
-            .collect()
-    }
-
-    fn newest_within(&self, queued: &[&Request], party: Party, above: f64) -> Vec<RequestId> {
-        let tenants = queued
-            .iter()
-            .filter(|request| party.has(request))
-            .map(|request| Party::tenant_of(request))
-            .collect();
-        let newest = |tenant: Party| queued.iter().rfind(|request| tenant.has(request)).unwrap().id;
-        self.tallest(queued, tenants, above).into_iter().map(newest).collect()
+        let parties = candidates.iter().map(|request| level(request));
+        let most =
+            parties.clone().map(|party| self.per_weight(requests, party)).fold(0.0, f64::max);
+        parties.filter(|&party| self.per_weight(requests, party) == most).collect()
     }
 }

@@ -6,12 +6,24 @@ use crate::ticket::{Class, Ticket};
 
 impl Reference {
     pub(super) fn can_run(&self, ticket: &Ticket) -> bool {
-        self.may_run(&ticket.tenant, self.describe(ticket).0.class, 0)
+        self.may_run(&ticket.tenant, self.describe(ticket).0.class, false)
     }
 
     /// The waiting requests that could take a slot now.
-    pub(super) fn eligible(&self) -> impl Iterator<Item = &Request> {
-        self.waiting().filter(|request| self.may_run(&request.tenant, request.lane.class, 0))
+    pub(super) fn eligible(&self) -> Vec<&Request> {
+        let is_open = self.claim_to_headroom().is_some();
+        self.waiting()
+            .filter(|request| self.may_run(&request.tenant, request.lane.class, is_open))
+            .collect()
+    }
+
+    /// The highest class in which a tenant with nothing in flight waits for headroom.
+    fn claim_to_headroom(&self) -> Option<Class> {
+        let claims = self.waiting().filter(|request| self.is_empty_handed(&request.tenant));
+        claims
+            .map(|request| request.lane.class)
+            .filter(|&class| self.has_only_headroom(class))
+            .max()
     }
 
     fn oldest(&self, class: Class) -> Option<(Time, &Lane)> {
@@ -34,7 +46,7 @@ impl Reference {
         let is_starved = |&class: &Class| {
             let waited = self.oldest(class).map(|(time, _)| self.now.since(time));
             class < highest
-                && self.eligible().any(|request| request.lane.class == class)
+                && self.eligible().iter().any(|request| request.lane.class == class)
                 && waited.is_some_and(|waited| waited >= self.limits.starvation_threshold[class])
         };
         let starved: Vec<_> = Class::ALL.into_iter().rev().filter(is_starved).collect();
@@ -42,23 +54,30 @@ impl Reference {
         starved.iter().find(|&&class| Some(class) < last).or(starved.first()).copied()
     }
 
-    pub(super) fn dispatch(&mut self, position: usize, promoted: bool) {
+    pub(super) fn dispatch(&mut self, position: usize, promoted: bool, out_of_turn: bool) {
         let chosen = &self.requests[position];
         let is_same_flow = |other: &&Request| {
             (&other.tenant, &other.lane, &other.group)
                 == (&chosen.tenant, &chosen.lane, &chosen.group)
         };
-        assert_eq!(
-            self.eligible().find(is_same_flow).map(|first| first.id),
-            Some(chosen.id),
-            "above the ceiling, or out of order"
-        );
-
-        let highest = self.eligible().map(|request| request.lane.class).max().unwrap();
+        assert_eq!(self.waiting().find(is_same_flow).map(|first| first.id), Some(chosen.id));
         let class = chosen.lane.class;
+        let is_open = self.preempting.is_some() || self.claim_to_headroom().is_some();
+        assert!(self.may_run(&chosen.tenant, class, is_open), "above the ceiling or a cap");
+
+        let highest =
+            self.eligible().iter().map(|request| request.lane.class).max().unwrap_or(class);
+        let may_skip_turn = self.held(|request| request.out_of_turn) < self.limits.headroom;
+        if may_skip_turn && self.has_only_headroom(class) && !promoted && self.preempting.is_none()
+        {
+            assert!(self.is_empty_handed(&chosen.tenant), "headroom went to a tenant with a slot");
+        }
         let ages_are_known = !self.has_had_caps && self.limits.headroom == 0;
         match self.preempting {
             Some(preempting) => assert_eq!((class, promoted), (preempting, false)),
+            None if out_of_turn => {
+                assert!(may_skip_turn && self.claim_to_headroom() == Some(class))
+            }
             None if ages_are_known => {
                 let promotion = self.starved_class(highest).filter(|_| self.may_promote());
                 assert_eq!((class, promoted), (promotion.unwrap_or(highest), promotion.is_some()));
@@ -70,10 +89,12 @@ impl Reference {
 
         self.preempting = None;
         self.dispatches.push(promoted.then_some(class));
-        self.requests[position].preemptible = self.expose().filter(|_| !promoted);
+        self.requests[position].preemptible = self.expose().filter(|_| !promoted && !out_of_turn);
         let chosen = &mut self.requests[position];
         self.arrivals.get_mut(&chosen.lane).unwrap().remove(0);
-        (chosen.stage, chosen.promoted) = (Stage::Granted, promoted);
-        chosen.deadline = chosen.deadline.max(Some(self.now.plus(GRACE)));
+        (chosen.stage, chosen.promoted, chosen.out_of_turn) =
+            (Stage::Granted, promoted, out_of_turn);
+        chosen.counts_for_preemption = self.limits.preemption.is_some();
+        chosen.deadline = chosen.deadline.max(self.now.plus(GRACE));
     }
 }

@@ -1,0 +1,111 @@
+//! One holder's claim on a request in the scheduler, from its arrival until it lets go.
+//!
+//! The handle changes in place as the request moves on. A new value for each step would make an
+//! uncontended request a third slower, because a copy of what was just written stalls the processor.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::task::{Poll, Waker, ready};
+
+use super::latency::Ending;
+use super::partition::{Partition, Release};
+use crate::rejection::Rejection;
+use crate::scheduler::{Holder, Outcome, RequestRef};
+
+pub(super) struct RequestHandle {
+    pub(super) partition: Arc<Partition>,
+    pub(super) request: RequestRef,
+    pub(super) phase: Phase,
+    pub(super) preemptible: bool,
+    /// The furthest [`Progress`] that the scheduler has been told of, or zero.
+    progress: AtomicU8,
+}
+
+/// How far the request has come, which decides what letting go of it means.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Phase {
+    /// It is waiting, or does not know yet that it need not. Letting go cancels it.
+    Uncollected,
+    /// It has its slot, and counts as having done no work. Letting go refunds it.
+    Unused,
+    /// Letting go frees the slot, and tells a controller that no answer came.
+    Unanswered,
+    /// Letting go frees the slot, and counts as the answer.
+    Answered,
+    /// This is a guard's handle. Letting go frees the slot if the permit is gone.
+    Guarded,
+    /// The scheduler has forgotten the request, and its index may be another's.
+    Gone,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Progress {
+    /// It does not end the latency, because a stream's head often comes before any work is done.
+    #[cfg_attr(not(feature = "http"), expect(dead_code))]
+    Head = 1,
+    Frame = 2,
+}
+
+impl RequestHandle {
+    #[inline]
+    pub(super) fn new(partition: Arc<Partition>, request: RequestRef, phase: Phase) -> Self {
+        Self { partition, request, phase, preemptible: false, progress: AtomicU8::new(0) }
+    }
+
+    /// Polls an uncollected request. It becomes `Unused`, or is rejected and `Gone`.
+    #[inline]
+    pub(super) fn collect(&mut self, waker: &Waker) -> Poll<Result<(), Box<Rejection>>> {
+        let outcome = ready!(self.partition.poll(self.request, waker));
+        self.phase = if outcome.is_ok() { Phase::Unused } else { Phase::Gone };
+        Poll::Ready(outcome.map(|preemptible| self.preemptible = preemptible))
+    }
+
+    /// Whether it is worth taking the lock to look for a revocation.
+    #[inline]
+    pub(super) fn may_be_revoked(&self) -> bool {
+        self.partition.may_revoke_idle() || (self.preemptible && self.progress.load(Relaxed) == 0)
+    }
+
+    /// The first progress always reaches the scheduler, so that an idle timeout that is turned on
+    /// later knows which responses have begun. Returns whether the request still has its slot.
+    #[inline]
+    pub(super) fn progress(&self, progress: Progress) -> bool {
+        if self.progress.load(Relaxed) >= progress as u8 && !self.partition.may_revoke_idle() {
+            return true;
+        }
+        let is_running = self.partition.progress(self.request.id, progress == Progress::Frame);
+        if is_running {
+            self.progress.store(progress as u8, Relaxed);
+        }
+        is_running
+    }
+
+    /// Lets go with a final cost.
+    pub(super) fn settle(mut self, cost: u64) {
+        self.phase = Phase::Gone;
+        self.release(Outcome::Settled(cost), Ending::Responded);
+    }
+
+    #[inline]
+    fn release(&self, outcome: Outcome, ending: Ending) {
+        let release = Release { holder: Holder::Permit, outcome, ending: Some(ending) };
+        self.partition.release(self.request.id, release);
+    }
+}
+
+impl Drop for RequestHandle {
+    fn drop(&mut self) {
+        match self.phase {
+            Phase::Uncollected => self.partition.cancel(self.request.id),
+            Phase::Unused => self.release(Outcome::Refunded, Ending::Void),
+            Phase::Unanswered => self.release(Outcome::Unsettled, Ending::Unanswered),
+            Phase::Answered => self.release(Outcome::Unsettled, Ending::Responded),
+            Phase::Guarded => {
+                let release =
+                    Release { holder: Holder::Guard, outcome: Outcome::Unsettled, ending: None };
+                self.partition.release(self.request.id, release);
+            }
+            Phase::Gone => {}
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Takes the snapshot, in steps short enough that requests do not notice.
+
+use std::sync::Arc;
+
+use super::fair_shares::Claims;
+use super::{OverrideSnapshot, PartitionSnapshot, Snapshot, TenantSnapshot};
+use crate::admission::partition::Partition;
+use crate::admission::registry::Registry;
+use crate::admission::routes::Table;
+use crate::admission::sync;
+use crate::name::{Name, NameMap};
+use crate::scheduler::{Cursor, TenantReport};
+
+const TOP: usize = 10;
+const MEASURES: [fn(&Row) -> f64; 4] = [
+    |row| row.report.in_flight as f64,
+    |row| row.report.queued as f64,
+    |row| row.report.usage,
+    |row| row.rejections as f64,
+];
+
+pub(in crate::admission) fn take(table: &Table, registry: &Registry) -> Snapshot {
+    let (declared, is_enforced) =
+        (&table.partitions, table.rules.observing_partitions().count() == 0);
+    let mut removed = registry.partitions();
+    removed.retain(|partition| {
+        !declared.iter().any(|other| Arc::ptr_eq(partition, other)) && !partition.is_drained()
+    });
+    let declared = declared.iter().map(|partition| describe(partition, false));
+    let partitions =
+        declared.chain(removed.iter().map(|partition| describe(partition, true))).collect();
+
+    let overrides = registry.overrides().into_iter().map(|(tenant, in_force)| OverrideSnapshot {
+        tenant,
+        is_enforced,
+        max_in_flight: in_force.order.max_in_flight as usize,
+        expires_in: in_force.expiry.map(|expiry| expiry.saturating_duration_since(sync::now())),
+    });
+    let mut overrides: Vec<_> = overrides.collect();
+    overrides.sort_by(|a, b| a.tenant().cmp(b.tenant()));
+    Snapshot { partitions, overrides }
+}
+
+fn describe(partition: &Partition, draining: bool) -> PartitionSnapshot {
+    partition.locked(|state, _| state.scheduler.enter_deferred());
+    partition.in_steps(|scheduler, _| scheduler.forget_step() || scheduler.has_due_work());
+    let (mut snapshot, rejections) = partition.locked(|state, _| {
+        let (scheduler, last) = (&mut state.scheduler, state.following.last);
+        let snapshot = PartitionSnapshot {
+            name: Name::clone(&partition.name),
+            draining,
+            observing: scheduler.limits().observe,
+            capacity: scheduler.limits().capacity,
+            ceiling: scheduler.ceiling(),
+            feed_state: state.following.state,
+            adaptive_ceiling: last.map(|last| last.ceiling),
+            adaptive_ceiling_age: last.map(|last| sync::now().saturating_duration_since(last.at)),
+            decision: state.decision,
+            classes: scheduler.classes(),
+            tracked_tenants: scheduler.tracked_tenants(),
+            top_tenants: Vec::new(),
+        };
+        (
+            snapshot,
+            scheduler.recent_rejections().map(|(name, count)| (name.clone(), count)).collect(),
+        )
+    });
+    snapshot.top_tenants = top_tenants(partition, rejections, snapshot.ceiling);
+    snapshot
+}
+
+fn top_tenants(
+    partition: &Partition,
+    mut rejections: NameMap<u64>,
+    ceiling: usize,
+) -> Vec<TenantSnapshot> {
+    let mut cursor = Cursor::default();
+    let (mut rows, mut claims, mut usage) = (Vec::new(), Claims::default(), 0.0);
+    while let Some(reports) =
+        partition.locked(|state, _| state.scheduler.report_step(&mut cursor, true))
+    {
+        for report in reports {
+            claims.add(&report);
+            usage += report.usage;
+            rows.push(Row { rejections: rejections.remove(&report.name).unwrap_or(0), report });
+        }
+        keep_top(&mut rows);
+    }
+    rows.extend(
+        rejections
+            .into_iter()
+            .map(|(name, rejections)| Row { report: TenantReport::absent(name), rejections }),
+    );
+    keep_top(&mut rows);
+    rows.sort_by(|a, b| {
+        let demand = |row: &Row| (row.report.in_flight + row.report.queued, row.rejections);
+        let by_usage = b.report.usage.total_cmp(&a.report.usage);
+        demand(b)
+            .cmp(&demand(a))
+            .then(by_usage)
+            .then_with(|| a.report.name.as_str().cmp(b.report.name.as_str()))
+    });
+    let mut fair_share = claims.allocate(ceiling);
+    let tenant = |Row { report, rejections }| TenantSnapshot {
+        recent_share: if usage > 0.0 { report.usage / usage } else { 0.0 },
+        fair_share: fair_share(&report),
+        name: report.name,
+        in_flight: report.in_flight,
+        queued: report.queued,
+        recent_wait: report.mean_wait,
+        recent_rejections: rejections,
+    };
+    rows.into_iter().map(tenant).collect()
+}
+
+struct Row {
+    report: TenantReport,
+    rejections: u64,
+}
+
+/// Keeps the tenants that are among the top by any measure, and above zero in it.
+fn keep_top(tenants: &mut Vec<Row>) {
+    let mut keep = vec![false; tenants.len()];
+    for measure in MEASURES {
+        let mut ranked: Vec<_> =
+            tenants.iter().map(measure).zip(0..).filter(|&(value, _)| value > 0.0).collect();
+        if ranked.len() > TOP {
+            ranked.select_nth_unstable_by(TOP, |a, b| b.0.total_cmp(&a.0));
+        }
+        ranked.iter().take(TOP).for_each(|&(_, index): &(f64, usize)| keep[index] = true);
+    }
+    let mut keep = keep.into_iter();
+    tenants.retain(|_| keep.next() == Some(true));
+}

@@ -1,0 +1,93 @@
+//! How much a tenant or group has asked for lately, which tells a hog from a quiet tenant when both
+//! have only a request or two waiting.
+//!
+//! It is measured in typical requests, and fades by rounds of service instead of by the clock, so
+//! that it means the same for any service time and any number of tenants.
+
+use crate::scheduler::clock::Period;
+use crate::ticket::{Class, PerClass};
+
+/// Demand halves once each tenant could have had this many requests.
+const HALF_LIFE_ROUNDS: usize = 12;
+/// A hog that is locked out has no usage, so refusals count too. The cap keeps a quiet tenant that
+/// retries below the hogs that are being served.
+const MAX_REFUSALS: f32 = 6.0;
+/// The typical size is averaged over about this many requests.
+const MEMORY: f32 = 64.0;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Demand {
+    served: f32,
+    refusals: f32,
+    period: Period,
+}
+
+impl Demand {
+    #[inline]
+    fn fade(&mut self, now: Period) {
+        if self.period != now {
+            let fade = now.fade(self.period);
+            *self =
+                Self { served: self.served * fade, refusals: self.refusals * fade, period: now };
+        }
+    }
+
+    #[inline]
+    pub(super) fn add(&mut self, requests: f32, now: Period) {
+        self.fade(now);
+        self.served = (self.served + requests).max(0.0);
+    }
+
+    pub(super) fn count_refusal(&mut self, now: Period) {
+        self.fade(now);
+        self.refusals = (self.refusals + 1.0).min(MAX_REFUSALS);
+    }
+
+    /// The demand, counting the request that is waiting or arriving now.
+    pub(super) fn get(mut self, now: Period) -> f32 {
+        self.fade(now);
+        1.0 + self.served + self.refusals
+    }
+}
+
+/// The unit of demand, and its clock.
+#[derive(Default)]
+pub(super) struct Rounds {
+    period: Period,
+    finished_in_period: usize,
+    typical_work: PerClass<f32>,
+}
+
+impl Rounds {
+    #[inline]
+    pub(super) fn period(&self) -> Period {
+        self.period
+    }
+
+    /// Counts a request that has ended under contention, and returns its size in typical requests.
+    #[inline]
+    pub(super) fn finish(&mut self, class: Class, work: f32, rivals: usize) -> f32 {
+        self.finished_in_period += 1;
+        if self.finished_in_period > HALF_LIFE_ROUNDS * rivals {
+            (self.period, self.finished_in_period) = (self.period.next(), 0);
+        }
+        let typical = &mut self.typical_work[class];
+        *typical += (work - *typical) * if *typical > 0.0 { 1.0 / MEMORY } else { 1.0 };
+        if work > 0.0 { work / *typical } else { 0.0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn demand_halves_by_rounds_whatever_the_size_of_requests() {
+        let (mut rounds, mut demand) = (Rounds::default(), Demand::default());
+        (0..100).for_each(|_| demand.count_refusal(rounds.period()));
+        demand.add(rounds.finish(Class::Bulk, 1e9, 50) * 4.0, rounds.period());
+        assert_eq!(demand.get(rounds.period()), 11.0);
+        (0..HALF_LIFE_ROUNDS * 50).for_each(|_| _ = rounds.finish(Class::Bulk, 1e9, 50));
+        assert_eq!(demand.get(rounds.period()), 6.0);
+    }
+}

@@ -1,0 +1,544 @@
+//! The requests that wait, the order in which they run, and what running ones are charged.
+//!
+//! The order within a class is: the profile with the oldest request ([`lanes`]), the group and tenant
+//! with the least service per weight ([`wfq`]), and then first in, first out.
+
+mod demand;
+mod displacement;
+mod flows;
+mod lanes;
+mod ranking;
+mod wfq;
+
+use self::demand::Rounds;
+use self::displacement::Displacement;
+use self::flows::{Flow, FlowId, Flows, Surroundings};
+pub(super) use self::flows::{Owner, TenantFlows};
+use self::lanes::Lanes;
+use self::ranking::{AccountId, Measure, Scope};
+use self::wfq::{Adjustment, ChargeContext, ContendedClock, Set, Start};
+use super::clock::Time;
+use super::config::{Config, GroupChoice, TenantConfig};
+use super::ids::{EntryId, EntryKey, LaneId, RequestId, TenantId};
+use super::slots::Eligibility;
+use super::store::{Arena, Cursor, Links};
+use crate::name::Name;
+use crate::policy::{Charge, Rules};
+use crate::ticket::{Class, PerClass};
+
+/// The queue's record of a request that waits or runs.
+struct Entry {
+    request: RequestId,
+    flow: FlowId,
+    /// These are its neighbours in its flow while it waits, and then among the preemptible requests.
+    links: Links<EntryKey>,
+    /// What it adds to its flow's load while it runs: its cost, or the provisional part of that.
+    load: u64,
+    arrival: Time,
+    /// The contended time at dispatch.
+    started: u64,
+    start: Start,
+    exposure: Exposure,
+}
+
+impl Entry {
+    fn links(&mut self) -> &mut Links<EntryKey> {
+        &mut self.links
+    }
+}
+
+/// How a running request stands with regard to preemption.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Exposure {
+    /// Preemption was off when it began.
+    Uncounted,
+    /// It is safe, but counts towards its tenant's share.
+    Shielded,
+    Preemptible,
+}
+
+/// A request that is about to get an entry.
+pub(super) struct NewEntry<'a> {
+    pub(super) request: RequestId,
+    pub(super) lane: LaneId,
+    pub(super) group: Option<&'a GroupChoice>,
+    pub(super) load: u64,
+    pub(super) arrival: Time,
+}
+
+/// The request that a class would run next.
+#[derive(Clone, Copy)]
+pub(super) struct Offer {
+    pub(super) request: RequestId,
+    pub(super) entry: EntryId,
+    /// Whether its tenant may take headroom.
+    pub(super) is_empty_handed: bool,
+    pub(super) waiting_since: Time,
+}
+
+/// A tenant that must give up its newest request in one class and group.
+#[derive(Clone, Copy)]
+pub(super) struct Victim {
+    pub(super) tenant: TenantId,
+    account: AccountId,
+}
+
+/// Invariants: `queued` counts the entries in all flows. A flow is in the tree's set of ready flows,
+/// and has arrival times in its lane, exactly when it has an entry and its tenant is not capped.
+pub(super) struct Queue {
+    entries: Arena<Entry, EntryKey>,
+    queued: usize,
+    by_class: PerClass<usize>,
+    lanes: Lanes,
+    flows: Flows,
+    clock: ContendedClock,
+    /// No arrival time in any lane is later than this.
+    latest: Time,
+    rounds: Rounds,
+    rng: fastrand::Rng,
+}
+
+impl Queue {
+    pub(super) fn new(rules: &Rules, seed: u64) -> Self {
+        let mut flows = Flows::new(seed);
+        Self {
+            entries: Arena::default(),
+            queued: 0,
+            by_class: PerClass::default(),
+            lanes: Lanes::new(rules, &mut flows.tree),
+            flows,
+            clock: ContendedClock::new(rules.charge),
+            latest: Time::ZERO,
+            rounds: Rounds::default(),
+            // Its draws are no secret worth keeping, and a fixed seed makes runs repeatable.
+            rng: fastrand::Rng::with_seed(0),
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn remembers_nothing(&mut self) -> bool {
+        self.entries.len() == 0 && self.flows.is_empty() && !self.is_contended()
+    }
+
+    pub(super) fn declare_profiles(&mut self, rules: &Rules) {
+        self.lanes.declare(rules, &mut self.flows.tree);
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.queued
+    }
+
+    #[inline]
+    pub(super) fn class_len(&self, class: Class) -> usize {
+        self.by_class[class]
+    }
+
+    pub(super) fn flow_count(&self) -> usize {
+        self.flows.tree.len()
+    }
+
+    /// Whether a request waits that no cap of its tenant holds back.
+    #[inline]
+    pub(super) fn is_contended(&self) -> bool {
+        self.clock.is_contended()
+    }
+
+    /// Follows the clock from `before` to `now`.
+    #[inline]
+    pub(super) fn advance(&mut self, before: Time, now: Time) {
+        if self.queued > 0 {
+            self.latest = self.latest.max(now);
+            if self.is_contended() {
+                self.clock.advance(now.nanos_since(before));
+            }
+        }
+    }
+
+    /// Ends a busy period, and with it every debt.
+    #[inline]
+    pub(super) fn forgive_debts(&mut self) {
+        self.clock.start_era();
+    }
+
+    #[inline]
+    pub(super) fn lane(&self, profile: Option<u32>, class: Class) -> LaneId {
+        self.lanes.find(profile, class)
+    }
+
+    #[inline]
+    pub(super) fn profile_label(&self, lane: LaneId) -> u16 {
+        self.lanes.label(lane)
+    }
+
+    pub(super) fn typical_hold_micros(&self, lane: LaneId) -> u64 {
+        self.lanes[lane].typical_hold()
+    }
+
+    #[inline]
+    fn context(&self, lane: LaneId) -> ChargeContext {
+        self.clock.context(self.lanes[lane].typical_hold())
+    }
+
+    /// Makes a request's entry. The caller must `enqueue` or `start` it.
+    #[inline]
+    pub(super) fn insert(&mut self, owner: &mut Owner, new: NewEntry, config: &Config) -> EntryId {
+        let NewEntry { request, lane, group, load, arrival } = new;
+        let group = group.and_then(|group| self.flows.allowed_group(owner.flows, lane, group));
+        let flow = self.flows.find(owner.flows, lane, group).unwrap_or_else(|| {
+            let around = Surroundings { config, lanes: &self.lanes, clock: &self.clock };
+            self.flows.add(owner, lane, group, around)
+        });
+        self.entries.insert(Entry {
+            request,
+            flow,
+            links: Links::NONE,
+            load,
+            arrival,
+            started: 0,
+            start: Start::default(),
+            exposure: Exposure::Uncounted,
+        })
+    }
+
+    #[inline]
+    pub(super) fn enqueue(&mut self, id: EntryId, tenant: &TenantFlows) {
+        let Entry { flow, arrival, .. } = self.entries[id];
+        let Flow { lane, account, queue, queued, arrivals, .. } = &mut self.flows.tree[flow];
+        queue.push(&mut self.entries, Entry::links, id);
+        *queued += 1;
+        self.queued += 1;
+        self.by_class[lane.class()] += 1;
+        self.latest = self.latest.max(arrival);
+        if tenant.eligibility != Eligibility::Capped {
+            *arrivals += 1;
+            self.lanes[*lane].add_arrival(self.latest);
+        }
+        let (account, was_empty) = (*account, *queued == 1);
+        self.flows.ranking.add(Measure::Waiting, account, true);
+        if was_empty {
+            self.reconsider(flow, tenant.eligibility);
+        }
+    }
+
+    /// Gives a waiting request its slot.
+    #[inline]
+    pub(super) fn dispatch(
+        &mut self,
+        id: EntryId,
+        tenant: &mut TenantFlows,
+        eligibility: Eligibility,
+        out_of_turn: bool,
+        exposure: Exposure,
+    ) {
+        let flow = self.entries[id].flow;
+        // Before the request leaves the queue, while its flow is still first and contention still holds.
+        self.charge_from_now(id, out_of_turn);
+        let Flow { lane, arrivals, .. } = &mut self.flows.tree[flow];
+        *arrivals -= 1;
+        self.lanes[*lane].retire_oldest();
+        self.dequeue(id, eligibility);
+        self.set_eligibility(tenant, eligibility);
+        self.expose(id, exposure);
+    }
+
+    /// Removes a waiting request.
+    pub(super) fn withdraw(&mut self, id: EntryId, tenant: &TenantFlows) {
+        let Flow { lane, queued, arrivals, .. } = &mut self.flows.tree[self.entries[id].flow];
+        if arrivals == queued {
+            *arrivals -= 1;
+            self.lanes[*lane].retire_newest(1);
+        }
+        self.dequeue(id, tenant.eligibility);
+        self.entries.remove(id);
+    }
+
+    #[inline]
+    fn dequeue(&mut self, id: EntryId, eligibility: Eligibility) {
+        let flow = self.entries[id].flow;
+        let Flow { lane, account, queue, queued, arrivals, .. } = &mut self.flows.tree[flow];
+        queue.remove(&mut self.entries, Entry::links, id);
+        *queued -= 1;
+        self.queued -= 1;
+        self.by_class[lane.class()] -= 1;
+        debug_assert!(arrivals <= queued && self.queued == self.by_class.0.iter().sum::<usize>());
+        let (account, has_no_arrivals) = (*account, *arrivals == 0);
+        self.flows.ranking.subtract(Measure::Waiting, account, 1, 1);
+        if has_no_arrivals {
+            self.reconsider(flow, eligibility);
+        }
+    }
+
+    /// Call it before a tenant's request is enqueued, and after the slots or the cap of a tenant with
+    /// waiting requests have changed.
+    #[inline]
+    pub(super) fn set_eligibility(&mut self, tenant: &mut TenantFlows, eligibility: Eligibility) {
+        if std::mem::replace(&mut tenant.eligibility, eligibility) != eligibility {
+            let mut next = tenant.newest;
+            while let Some(flow) = next {
+                self.reconsider(flow, eligibility);
+                next = self.flows.tree[flow].next;
+            }
+        }
+    }
+
+    /// Puts a flow in the sets that it belongs in. A capped tenant's flow is in none, and has no
+    /// arrival times in its lane, so that its wait earns neither credit nor promotion.
+    fn reconsider(&mut self, id: FlowId, eligibility: Eligibility) {
+        let Flow { lane, arrivals, ref queue, .. } = self.flows.tree[id];
+        let head = queue.first.filter(|_| eligibility != Eligibility::Capped);
+        let (context, tree) = (self.context(lane), &mut self.flows.tree);
+        match (head, tree.is_in(id, Set::All)) {
+            (Some(head), false) => {
+                let own_size = (context.charge == Charge::Cost).then(|| self.entries[head].load);
+                tree.join(id, own_size, &context);
+                self.clock.add_ready_flow();
+            }
+            (None, true) => {
+                tree.leave(id, Set::All);
+                self.clock.remove_ready_flow();
+            }
+            _ => {}
+        }
+        let is_empty_handed = head.is_some() && eligibility == Eligibility::EmptyHanded;
+        match (is_empty_handed, tree.is_in(id, Set::EmptyHanded)) {
+            (true, false) => tree.join_empty_handed(id, &context),
+            (false, true) => tree.leave(id, Set::EmptyHanded),
+            _ => {}
+        }
+        match (head, arrivals) {
+            (None, 1..) => self.lanes[lane].retire_newest(arrivals),
+            (Some(_), 0) => {
+                self.latest = self.latest.next();
+                self.lanes[lane].add_arrival(self.latest);
+            }
+            _ => return,
+        }
+        tree[id].arrivals = u32::from(head.is_some());
+    }
+
+    /// The class's next request in the ordinary order.
+    #[inline]
+    pub(super) fn offer(&mut self, class: Class) -> Option<Offer> {
+        let (waiting_since, lane) = self.lanes.oldest(class)?;
+        Some(Offer { waiting_since, ..self.pick(lane, Set::All)? })
+    }
+
+    /// The class's next request among tenants with nothing in flight. A lane's oldest arrival may be
+    /// another tenant's, so this compares each lane's candidate.
+    pub(super) fn offer_of_empty_handed(&mut self, class: Class) -> Option<Offer> {
+        let offers =
+            self.lanes.of_class(class).filter_map(|lane| self.pick(lane, Set::EmptyHanded));
+        offers.min_by_key(|offer| offer.waiting_since)
+    }
+
+    #[inline]
+    fn pick(&mut self, lane: LaneId, set: Set) -> Option<Offer> {
+        let (context, tree) = (self.context(lane), &mut self.flows.tree);
+        let flow = tree.pick(self.lanes[lane].root(), set, &context)?;
+        let entry = tree[flow].queue.first?;
+        let Entry { request, arrival: waiting_since, .. } = self.entries[entry];
+        let is_empty_handed = tree.is_in(flow, Set::EmptyHanded);
+        Some(Offer { request, entry, is_empty_handed, waiting_since })
+    }
+
+    /// Starts to charge a request that took its slot without waiting.
+    pub(super) fn start(&mut self, id: EntryId, exposure: Exposure) {
+        self.charge_from_now(id, false);
+        self.expose(id, exposure);
+    }
+
+    #[inline]
+    fn charge_from_now(&mut self, id: EntryId, out_of_turn: bool) {
+        let Flow { lane, account, .. } = self.flows.tree[self.entries[id].flow];
+        let (context, entry) = (self.context(lane), &mut self.entries[id]);
+        entry.start = self.flows.tree.start(entry.flow, entry.load, out_of_turn, &context);
+        entry.started = context.now;
+        self.lanes[lane].start();
+        if context.contended {
+            // It counts as a typical request until its size is known.
+            let period = self.rounds.period();
+            self.flows.ranking.update_demand(account, |demand| demand.add(1.0, period));
+        }
+    }
+
+    #[inline]
+    fn expose(&mut self, id: EntryId, exposure: Exposure) {
+        if exposure == Exposure::Uncounted {
+            return;
+        }
+        let (account, ranking) = (self.account_of(id), &mut self.flows.ranking);
+        self.entries[id].exposure = exposure;
+        ranking.add(Measure::Running, account, exposure == Exposure::Preemptible);
+        if exposure == Exposure::Preemptible {
+            ranking.preemptible(account).push(&mut self.entries, Entry::links, id);
+        }
+    }
+
+    /// Makes a running request safe from preemption.
+    pub(super) fn shield(&mut self, id: EntryId) {
+        if self.entries[id].exposure == Exposure::Preemptible {
+            let (account, ranking) = (self.account_of(id), &mut self.flows.ranking);
+            self.entries[id].exposure = Exposure::Shielded;
+            ranking.subtract(Measure::Running, account, 0, 1);
+            ranking.preemptible(account).remove(&mut self.entries, Entry::links, id);
+        }
+    }
+
+    fn account_of(&self, id: EntryId) -> AccountId {
+        self.flows.tree[self.entries[id].flow].account
+    }
+
+    /// Under `Charge::Cost`, follows a change in a request's known cost. What is known counts as
+    /// service, and `provisional` is what is left of the estimate.
+    pub(super) fn recharge(&mut self, id: EntryId, before: u64, after: u64, provisional: u64) {
+        let Entry { flow, load, .. } = &mut self.entries[id];
+        let (flow, load_removed) = (*flow, std::mem::replace(load, provisional) - provisional);
+        let (charged, refunded) = (after.saturating_sub(before), before.saturating_sub(after));
+        let change =
+            Adjustment { load_removed, charged: charged.into(), refunded: refunded.into() };
+        let context = self.context(self.flows.tree[flow].lane);
+        self.flows.tree.adjust(flow, change, &context);
+    }
+
+    /// Ends a request that holds a slot. `final_cost` is `None` if it never ran, and so costs nothing.
+    /// Returns the contended microseconds for which it ran.
+    #[inline]
+    pub(super) fn finish(&mut self, id: EntryId, final_cost: Option<u64>) -> u64 {
+        let Entry { flow, load, started, start, exposure, .. } = self.entries[id];
+        let Flow { lane, account, .. } = self.flows.tree[flow];
+        let context = self.context(lane);
+        let held = if final_cost.is_some() { context.now - started } else { 0 };
+        let slot_time = |micros: u64| u128::from(load) * u128::from(micros);
+
+        let mut change = Adjustment { load_removed: load, ..Adjustment::default() };
+        let (work, rough_work) = match (context.charge, final_cost) {
+            (Charge::SlotTime, Some(_)) => {
+                // Every request costs at least one tick, or instant ones would ignore their weights.
+                change.charged = slot_time(u64::from(held == 0));
+                (slot_time(held.max(1)), load as i64 as f32 * held.max(1) as i64 as f32)
+            }
+            (Charge::SlotTime, None) => {
+                change.refunded = slot_time(context.now - started.max(context.era));
+                (0, 0.0)
+            }
+            (Charge::Cost, cost) => (cost.unwrap_or(0).into(), cost.unwrap_or(0) as i64 as f32),
+        };
+        self.flows.tree.finish(flow, change, work, start, &context);
+        self.lanes[lane].finish(held);
+        if context.contended {
+            let size = self.rounds.finish(lane.class(), rough_work, self.flows.tree.len());
+            let period = self.rounds.period();
+            self.flows.ranking.update_demand(account, |demand| demand.add(size - 1.0, period));
+        }
+        if exposure != Exposure::Uncounted {
+            self.shield(id);
+            self.flows.ranking.subtract(Measure::Running, account, 1, 0);
+        }
+        self.entries.remove(id);
+        held
+    }
+
+    /// The newest preemptible request of the group, then tenant, with the most slots per weight.
+    pub(super) fn preemption_victim(&mut self, class: Class) -> Option<RequestId> {
+        let ranking = &mut self.flows.ranking;
+        let mut account = ranking.first(Measure::Running, Scope { class, group: None })?;
+        if ranking[account].tenant().is_none() {
+            account = ranking.first(Measure::Running, Scope { class, group: Some(account) })?;
+        }
+        Some(self.entries[ranking.preemptible(account).last?].request)
+    }
+
+    /// Who should give up a place in the full queue to an arriving request. If nobody should, the
+    /// refusal counts towards the demand of the request's tenant.
+    pub(super) fn displacement_victim(
+        &mut self,
+        tenant: &TenantFlows,
+        settings: &TenantConfig,
+        lane: LaneId,
+        group: Option<&GroupChoice>,
+        config: &Config,
+    ) -> Option<Victim> {
+        let group = group.and_then(|group| self.flows.allowed_group(tenant, lane, group));
+        let newcomer = self.flows.newcomer(tenant, settings, lane.class(), group, config);
+        let (ranking, period) = (&mut self.flows.ranking, self.rounds.period());
+        let victim = Displacement { ranking, rng: &mut self.rng, period }.victim(
+            newcomer,
+            &self.by_class,
+            config.limits().queue_budget,
+        );
+        if let Some(loser) = victim.or(newcomer.tenant.account) {
+            ranking.update_demand(loser, |demand| demand.count_refusal(period));
+        }
+        victim.and_then(|account| Some(Victim { tenant: ranking[account].tenant()?, account }))
+    }
+
+    /// The request that the victim gives up. `tenant` is the victim's.
+    pub(super) fn newest_of_victim(
+        &self,
+        victim: Victim,
+        tenant: &TenantFlows,
+    ) -> Option<RequestId> {
+        self.newest(tenant, |flow| flow.account == victim.account)
+    }
+
+    pub(super) fn newest_in_class(&self, tenant: &TenantFlows, class: Class) -> Option<RequestId> {
+        self.newest(tenant, |flow| flow.lane.class() == class)
+    }
+
+    /// The tenant's newest waiting request among the flows that match.
+    fn newest(&self, tenant: &TenantFlows, matches: impl Fn(&Flow) -> bool) -> Option<RequestId> {
+        let flows =
+            self.flows.of(tenant).map(|id| &self.flows.tree[id]).filter(|flow| matches(flow));
+        let lasts = flows.filter_map(|flow| Some(&self.entries[flow.queue.last?]));
+        Some(lasts.max_by_key(|entry| entry.arrival)?.request)
+    }
+
+    /// The oldest waiting request of one of the tenant's flows.
+    pub(super) fn any_waiting(&self, tenant: &TenantFlows) -> Option<RequestId> {
+        let entry = self.flows.of(tenant).find_map(|flow| self.flows.tree[flow].queue.first)?;
+        Some(self.entries[entry].request)
+    }
+
+    pub(super) fn group_of(&self, id: EntryId) -> Option<&Name> {
+        self.flows.group_name(self.entries[id].flow)
+    }
+
+    pub(super) fn newest_group(&self, tenant: &TenantFlows) -> Option<&Name> {
+        self.flows.group_name(tenant.newest?)
+    }
+
+    pub(super) fn debt(&mut self, tenant: &TenantFlows) -> f64 {
+        self.flows.debt(tenant, &self.clock)
+    }
+
+    /// Removes the flows of an idle tenant.
+    pub(super) fn forget(&mut self, tenant: &mut TenantFlows) {
+        while let Some(flow) = tenant.newest {
+            self.flows.remove(tenant, flow);
+        }
+    }
+
+    pub(super) fn reweigh_tenant(&mut self, owner: &Owner, config: &Config) {
+        let around = Surroundings { config, lanes: &self.lanes, clock: &self.clock };
+        self.flows.reweigh_tenant(owner, around);
+    }
+
+    pub(super) fn reweigh_group(&mut self, name: &Name, config: &Config) {
+        let around = Surroundings { config, lanes: &self.lanes, clock: &self.clock };
+        self.flows.group(name).into_iter().for_each(|id| self.flows.reweigh_group(id, around));
+    }
+
+    /// Applies the policy's weights to the next `count` groups. Returns whether there were any.
+    pub(super) fn reweigh_groups(
+        &mut self,
+        cursor: &mut Cursor,
+        count: usize,
+        config: &Config,
+    ) -> bool {
+        let around = Surroundings { config, lanes: &self.lanes, clock: &self.clock };
+        let groups = self.flows.scan_groups(cursor, count);
+        groups.iter().flatten().for_each(|&id| self.flows.reweigh_group(id, around));
+        groups.is_some()
+    }
+}

@@ -1,0 +1,88 @@
+//! What the scheduler says about one tenant, and the demand that no queue shows.
+
+use std::time::Duration;
+
+use super::config::{Config, TenantConfig};
+use crate::name::{Name, NameMap};
+
+/// One tenant, as a snapshot or a controller needs it.
+pub(crate) struct TenantReport {
+    pub(crate) name: Name,
+    pub(crate) in_flight: usize,
+    pub(crate) queued: usize,
+    /// The requests that were shed or timed out since the last report, if those are counted.
+    pub(crate) shed: usize,
+    /// The most slots that it may hold.
+    pub(super) cap: usize,
+    pub(crate) weight: f64,
+    /// The group of its newest flow.
+    pub(crate) group: Option<GroupReport>,
+    pub(crate) usage: f64,
+    pub(crate) mean_wait: Duration,
+}
+
+pub(crate) struct GroupReport {
+    pub(crate) name: Name,
+    pub(crate) weight: f64,
+}
+
+impl TenantReport {
+    /// The slots that the tenant could use now. Its queue is better evidence than its shed requests.
+    pub(crate) fn usable(&self) -> usize {
+        let unserved = if self.queued > 0 { self.queued } else { self.shed };
+        (self.in_flight + unserved).min(self.cap).max(self.in_flight)
+    }
+
+    /// The report of a tenant that is known only by its rejections.
+    pub(crate) fn absent(name: Name) -> Self {
+        Self {
+            name,
+            in_flight: 0,
+            queued: 0,
+            shed: 0,
+            cap: usize::MAX,
+            weight: 1.0,
+            group: None,
+            usage: 0.0,
+            mean_wait: Duration::ZERO,
+        }
+    }
+}
+
+/// A report of what the policy gives a tenant, and of no activity.
+pub(super) fn describe(
+    name: &Name,
+    tenant: &TenantConfig,
+    group: Option<&Name>,
+    config: &Config,
+) -> TenantReport {
+    let group = group.map(|name| GroupReport {
+        name: name.clone(),
+        weight: config.group_weight(name, None).get(),
+    });
+    let (weight, cap) = (tenant.weight().get(), tenant.max_in_flight as usize);
+    TenantReport { weight, group, cap, ..TenantReport::absent(name.clone()) }
+}
+
+/// Requests that were shed or timed out, by tenant. They are counted only once somebody has asked
+/// for them. Without them, a partition that sheds would seem to want no more slots than it has.
+#[derive(Default)]
+pub(super) struct ShedDemand(Option<NameMap<TenantReport>>);
+
+impl ShedDemand {
+    const MAX_TENANTS: usize = 256;
+
+    pub(super) fn count(&mut self, tenant: &Name, describe: impl FnOnce() -> TenantReport) {
+        let Some(tenants) = &mut self.0 else { return };
+        if let Some(report) = tenants.get_mut(tenant) {
+            report.shed += 1;
+        } else if tenants.len() < Self::MAX_TENANTS {
+            tenants.insert(tenant.clone(), TenantReport { shed: 1, ..describe() });
+        }
+    }
+
+    /// The demand since the last call. The first call starts the count.
+    pub(super) fn take(&mut self) -> NameMap<TenantReport> {
+        self.0.replace(NameMap::default()).unwrap_or_default()
+    }
+}

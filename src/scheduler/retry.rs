@@ -1,0 +1,32 @@
+//! How long a rejected client should wait: until its tenant's backlog has drained, plus jitter.
+
+use crate::rejection::{Reason, Verdict};
+
+/// With jitter of up to half as much again, the advice stays within 1 to 60 seconds.
+const MIN_SECONDS: f32 = 1.0;
+const MAX_SECONDS: f32 = 40.0;
+
+/// A tenant's waiting requests, and the pace at which they are served.
+pub(super) struct Backlog {
+    pub(super) queued: u32,
+    pub(super) slots: f32,
+    pub(super) hold_micros: f32,
+}
+
+pub(super) struct RetryAdvice(fastrand::Rng);
+
+impl RetryAdvice {
+    /// Clients see the jitter, so it gets only a part of the secret `seed`.
+    pub(super) fn new(seed: u64) -> Self {
+        Self(fastrand::Rng::with_seed(seed >> 48))
+    }
+
+    pub(super) fn verdict(&mut self, reason: Reason, backlog: Backlog) -> Verdict {
+        if !reason.is_retryable() {
+            return Verdict::permanent(reason);
+        }
+        let seconds = (backlog.queued + 1) as f32 * backlog.hold_micros / 1e6 / backlog.slots;
+        let seconds = seconds.clamp(MIN_SECONDS, MAX_SECONDS) * (1.0 + self.0.f32() / 2.0);
+        Verdict { reason, retry_after_millis: (seconds * 1000.0) as u16 }
+    }
+}

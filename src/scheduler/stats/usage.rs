@@ -1,0 +1,105 @@
+//! One tenant's recent use, as counters with exponential decay.
+
+use std::time::Duration;
+
+use crate::scheduler::clock::{Clock, HALF_LIFE, Period, Time};
+
+/// Slot time that accrued longer ago than this, unseen, is not recent.
+const WINDOW_SECONDS: f32 = HALF_LIFE.as_secs_f32() * 1.5;
+
+/// Invariant: the counters are faded up to `period`, and `load` has accrued up to `updated_at`.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    period: Period,
+    /// In cost, or under slot time in microseconds times cost.
+    used: f32,
+    admitted: f32,
+    waited_seconds: f32,
+    /// A moving average over requests, which does not fade with time.
+    hold_micros: f32,
+    /// Under slot time, the summed cost of the running requests.
+    load: u64,
+    updated_at: Time,
+}
+
+impl Usage {
+    /// Brings the counters up to date. Call it before any other change.
+    #[inline]
+    pub(crate) fn update(&mut self, clock: &Clock) {
+        if self.period != clock.period() {
+            let fade = clock.period().fade(self.period);
+            self.used *= fade;
+            self.admitted *= fade;
+            self.waited_seconds *= fade;
+            self.period = clock.period();
+        }
+        if self.load > 0 {
+            let seconds = clock.now().seconds_since(self.updated_at).min(WINDOW_SECONDS);
+            self.used += self.load as i64 as f32 * seconds * 1e6;
+        }
+        self.updated_at = clock.now();
+    }
+
+    /// The period of the last update.
+    pub(crate) fn period(&self) -> Period {
+        self.period
+    }
+
+    #[inline]
+    pub(crate) fn add_load(&mut self, load: u64) {
+        self.load += load;
+    }
+
+    /// The request counts for a microsecond more than it ran, so that instant requests show too.
+    #[inline]
+    pub(crate) fn remove_load(&mut self, load: u64) {
+        self.load -= load;
+        self.used += load as i64 as f32;
+    }
+
+    pub(crate) fn add_cost(&mut self, change: i64) {
+        self.used = (self.used + change as f32).max(0.0);
+    }
+
+    #[inline]
+    pub(crate) fn count_admission(&mut self, waited_seconds: f32) {
+        self.admitted += 1.0;
+        self.waited_seconds += waited_seconds;
+    }
+
+    pub(crate) fn observe_hold(&mut self, micros: u64) {
+        let step = if self.hold_micros == 0.0 { 1.0 } else { 0.25 };
+        self.hold_micros += (micros as i64 as f32 - self.hold_micros) * step;
+    }
+
+    pub(crate) fn used(&self) -> f64 {
+        self.used.into()
+    }
+
+    pub(crate) fn mean_wait(&self) -> Duration {
+        Duration::try_from_secs_f32(self.waited_seconds / self.admitted).unwrap_or_default()
+    }
+
+    pub(crate) fn typical_hold_micros(&self) -> Option<f32> {
+        (self.hold_micros > 0.0).then_some(self.hold_micros)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slot_time_accrues_while_it_is_held_and_then_halves() {
+        let (mut clock, mut usage) = (Clock::default(), Usage::default());
+        let mut used_at = |seconds, usage: &mut Usage| {
+            clock.advance(Time::ZERO.plus(Duration::from_secs(seconds)));
+            usage.update(&clock);
+            (usage.used() / 1e6).round()
+        };
+        usage.add_load(4);
+        assert_eq!(used_at(9, &mut usage), 36.0);
+        usage.remove_load(4);
+        assert_eq!(used_at(25, &mut usage), 9.0);
+    }
+}
