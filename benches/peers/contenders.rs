@@ -126,10 +126,20 @@ pub fn fair(room: Room, inner: Inner) -> impl Contender {
     layered(admission(room), inner)
 }
 
-/// A policy that tells tenants apart must look each one up, even while nobody waits.
-pub fn fair_with_terms(room: Room, inner: Inner) -> impl Contender {
-    let policy = policy(room).tenant("tenant-000000000", TenantPolicy::new().weight(2.0));
-    layered(Admission::new(policy.build().unwrap()), inner)
+/// What policies have in production: tiers, a named tenant, a cap and headroom.
+pub fn production_admission(room: Room) -> Admission {
+    let policy = policy(room)
+        .tier("free", TenantPolicy::new().max_in_flight(4))
+        .tier("pro", TenantPolicy::new().weight(10.0).max_in_flight(48))
+        .tenant("tenant-000000000", TenantPolicy::new().weight(2.0))
+        .default_tenant(TenantPolicy::new().max_in_flight(48))
+        .headroom(room.limit / 8);
+    Admission::new(policy.build().unwrap())
+}
+
+pub fn fair_in_production(room: Room, inner: Inner) -> impl Contender {
+    let ticket = |tenant: &Request| Ticket::new(tenant).tier("pro");
+    FairAdmissionLayer::new(production_admission(room), ticket).layer(inner)
 }
 
 pub fn with_prometheus<T>(make: impl FnOnce() -> T) -> T {

@@ -13,6 +13,8 @@ use crate::load::{USUAL, runtime, saturate};
 use crate::table::{Sample, compare, per_request};
 
 const LARGE: usize = 100_000;
+/// Time enough to queue that many.
+const FILLING: Duration = Duration::from_millis(500);
 
 type Waiters = Vec<Pin<Box<Acquire>>>;
 
@@ -171,6 +173,18 @@ pub fn stalls() {
             .unwrap();
         longest_stall(&admission, || admission.reconfigure(policy).unwrap())
     };
+    let dismiss_everyone = |dismiss: fn(&Admission, Instant)| {
+        let (admission, due) =
+            (Admission::new(policy(LARGE).build().unwrap()), Instant::now() + FILLING);
+        let ticket = |tenant| Ticket::new(tenant).timeout(due - Instant::now());
+        let _waiters: Waiters = tenants.iter().map(|id| wait(&admission, ticket(id))).collect();
+        std::thread::sleep(due - Instant::now() - Duration::from_millis(5));
+        longest_stall(&admission, || dismiss(&admission, due))
+    };
+    fn expire(admission: &Admission, due: Instant) {
+        std::thread::sleep(due - Instant::now() + Duration::from_millis(100));
+        assert_eq!(admission.snapshot().queued(), 0);
+    }
     compare(
         "The longest wait for the lock, with 100,000 tenants waiting",
         "µs",
@@ -189,6 +203,8 @@ pub fn stalls() {
                 }),
             ),
             ("reconfigure, every weight changed", Box::new(reweigh_everyone)),
+            ("close", Box::new(|| dismiss_everyone(|admission, _| admission.close()))),
+            ("all expire at once", Box::new(|| dismiss_everyone(expire))),
         ],
     );
 }

@@ -10,8 +10,8 @@ use tokio::sync::Notify;
 use tower::ServiceExt;
 
 use crate::contenders::{
-    Contender, Inner, Request, Room, buffered, clocked, concurrency_limit, fair, fair_with_terms,
-    firq, tenants, tower_acc, with_prometheus,
+    Contender, Inner, Request, Room, buffered, clocked, concurrency_limit, fair,
+    fair_in_production, firq, tenants, tower_acc, with_prometheus,
 };
 use crate::table::{Sample, compare, per_request};
 
@@ -40,7 +40,10 @@ macro_rules! rows {
                 "fair admission, with Prometheus",
                 Box::new(move || $measure(|room, inner| with_prometheus(|| fair(room, inner)), 1)),
             ),
-            ("fair admission, a named tenant", Box::new(move || $measure(fair_with_terms, 1))),
+            (
+                "fair admission, production policy",
+                Box::new(move || $measure(fair_in_production, 1)),
+            ),
             ("ConcurrencyLimit + two clock reads", Box::new(move || $measure(clocked, 1))),
             ("Buffer + ConcurrencyLimit", Box::new(move || $measure(buffered, 1))),
             ("tower-acc", Box::new(move || $measure(tower_acc, 1))),

@@ -12,9 +12,9 @@ use axum::{Router, extract::Request, http::HeaderName, response::Response, routi
 use futures::TryFutureExt;
 use http_body_util::BodyExt;
 use tower::{ServiceBuilder, ServiceExt, layer::util::Identity, service_fn};
-use tower_fair_admission::{FairAdmissionLayer, HeaderExtractor};
+use tower_fair_admission::{Admission, FairAdmissionLayer, HeaderExtractor};
 
-use crate::contenders::{Room, admission, with_prometheus};
+use crate::contenders::{Room, admission, production_admission, with_prometheus};
 use crate::load::runtime;
 use crate::table::{Row, Sample, compare};
 
@@ -25,7 +25,7 @@ fn bare() -> Router {
     Router::new().route("/", get(async || "hello"))
 }
 
-fn layered() -> Router {
+fn layered(admission: fn(Room) -> Admission) -> Router {
     let tenants = HeaderExtractor::new(HeaderName::from_static("x-tenant"));
     let admission = admission(Room { limit: 64, waiters: 1024 });
     bare().layer(FairAdmissionLayer::new(admission, tenants).http())
@@ -64,8 +64,9 @@ pub fn hello_world() {
     }
     let (names, apps): (Vec<_>, Vec<_>) = [
         ("no layer", bare()),
-        ("fair admission", layered()),
-        ("fair admission, with Prometheus", with_prometheus(layered)),
+        ("fair admission", layered(admission)),
+        ("fair admission, production policy", layered(production_admission)),
+        ("fair admission, with Prometheus", with_prometheus(|| layered(admission))),
         ("only an extension and a body", wrapping()),
         ("a layer that does nothing", bare().layer(Identity::new())),
         ("no layer again (the noise)", bare()),

@@ -15,12 +15,15 @@ use axum::serve::ListenerExt;
 use axum::{Router, routing::get};
 use flood::Outcome;
 use tower::{BoxError, ServiceBuilder};
-use tower_fair_admission::{Admission, FairAdmissionLayer, HeaderExtractor, Policy};
+use tower_fair_admission::{
+    Admission, FairAdmissionLayer, HeaderExtractor, Policy, PolicyBuilder, TenantPolicy,
+};
 
 const SLOTS: usize = 16;
 const QUEUE: usize = 128;
 const WORK: Duration = Duration::from_millis(20);
 const ROUND: Duration = Duration::from_secs(5);
+const ROWS: usize = 7;
 
 fn app() -> Router {
     Router::new().route("/", get(async || tokio::time::sleep(WORK).await))
@@ -38,8 +41,20 @@ pub fn behind_tower() -> Router {
 }
 
 /// The same slots and the same queue, shared fairly.
-pub fn behind_fair_admission() -> Result<Router, BoxError> {
-    let admission = Admission::new(Policy::builder().capacity(SLOTS).queue_budget(QUEUE).build()?);
+pub fn policy() -> PolicyBuilder {
+    Policy::builder().capacity(SLOTS).queue_budget(QUEUE)
+}
+
+/// Two slots are kept for tenants with nothing running, and the quiet tenants have weight 10.
+pub fn policy_with_headroom() -> PolicyBuilder {
+    let paying = |policy: PolicyBuilder, n| {
+        policy.tenant(format!("quiet-{n}"), TenantPolicy::new().weight(10.0))
+    };
+    (1..=4).fold(policy().headroom(2), paying)
+}
+
+pub fn behind_fair_admission(policy: PolicyBuilder) -> Result<Router, BoxError> {
+    let admission = Admission::new(policy.build()?);
     let tenants = HeaderExtractor::new(HeaderName::from_static("x-tenant"));
     Ok(app().layer(FairAdmissionLayer::new(admission, tenants).http()))
 }
@@ -74,7 +89,16 @@ async fn main() -> Result<(), BoxError> {
         out,
         "The server runs {SLOTS} requests at once, each for {WORK:?}, and queues {QUEUE}."
     )?;
-    for (noisy, who) in [(1, "One noisy tenant sends"), (8, "Eight noisy tenants send")] {
+    let cases = [
+        (1, policy(), "One noisy tenant sends"),
+        (8, policy(), "Eight noisy tenants send"),
+        (
+            100,
+            policy_with_headroom(),
+            "With headroom 2 and quiet tenants of weight 10:\n100 noisy tenants send",
+        ),
+    ];
+    for (noisy, policy, who) in cases {
         writeln!(
             out,
             "\n{who} {} requests a second; four quiet ones send {} each.",
@@ -82,12 +106,15 @@ async fn main() -> Result<(), BoxError> {
             flood::QUIET_RATE
         )?;
         let tower = round("tower limit + buffer", behind_tower(), noisy).await?;
-        let fair = round("fair admission", behind_fair_admission()?, noisy).await?;
+        let fair = round("fair admission", behind_fair_admission(policy)?, noisy).await?;
 
         writeln!(out, "\n{:12}{:>26}   {:>26}", "", "tower limit + buffer", "fair admission")?;
         writeln!(out, "  {:10}{heading}   {heading}", "tenant", heading = Outcome::HEADING)?;
-        for (tower, fair) in tower.iter().zip(&fair) {
+        for (tower, fair) in tower.iter().zip(&fair).take(ROWS) {
             writeln!(out, "  {:10}{tower}   {fair}", tower.tenant)?;
+        }
+        if fair.len() > ROWS {
+            writeln!(out, "  and {} more noisy tenants", fair.len() - ROWS)?;
         }
         let rate = |outcomes: &[Outcome]| {
             outcomes.iter().map(|o| o.served_in_time).sum::<usize>() as f64 / ROUND.as_secs_f64()

@@ -26,17 +26,20 @@ use tower_fair_admission::CapacityRevision;
 
 #[tokio::test]
 async fn noisy_neighbor_serves_quiet_tenants_only_with_fair_admission() {
-    use noisy_neighbor::{behind_fair_admission, behind_tower, flood, serve};
-    let quiet_lost = async |app| {
-        let outcomes = flood::run(serve(app).await.unwrap(), 8, secs(1.0)).await.unwrap();
+    use noisy_neighbor::{
+        behind_fair_admission, behind_tower, flood, policy, policy_with_headroom, serve,
+    };
+    let quiet_lost = async |app, noisy| {
+        let outcomes = flood::run(serve(app).await.unwrap(), noisy, secs(1.0)).await.unwrap();
         assert!(
             outcomes[4..].iter().any(|noisy| noisy.latencies.len() < noisy.sent),
             "no overload"
         );
         outcomes[..4].iter().map(|quiet| quiet.sent - quiet.latencies.len()).sum::<usize>()
     };
-    assert!(quiet_lost(behind_tower()).await > 0);
-    assert_eq!(quiet_lost(behind_fair_admission().unwrap()).await, 0);
+    assert!(quiet_lost(behind_tower(), 8).await > 0);
+    assert_eq!(quiet_lost(behind_fair_admission(policy()).unwrap(), 8).await, 0);
+    assert_eq!(quiet_lost(behind_fair_admission(policy_with_headroom()).unwrap(), 100).await, 0);
 }
 
 #[tokio::test]

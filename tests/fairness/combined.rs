@@ -219,8 +219,8 @@ impl Case {
         for (cohort, served) in measured.cohorts.iter_mut().zip(served) {
             cohort.quiet = cohort.quiet.map(|_| slots(served) / cohort.size as f64);
         }
-        // Headroom may be idle, or in use by anyone.
-        let shares = measured.allocate(self.open_slots() - self.headroom as f64);
+        // Headroom may be idle, and as many slots again may have gone to anyone out of turn.
+        let shares = measured.allocate(self.open_slots() - 2.0 * self.headroom as f64);
         let clients: usize = (self.cohorts.iter().filter(|cohort| cohort.quiet.is_none()))
             .map(|cohort| cohort.size * self.clients(cohort))
             .sum();

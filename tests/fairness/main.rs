@@ -2,6 +2,7 @@
 
 mod combined;
 mod crowds;
+mod incidents;
 mod max_min;
 mod oracle;
 mod scenarios;

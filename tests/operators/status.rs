@@ -7,7 +7,7 @@ mod status_page;
 use axum::Router;
 use serde_json::{Value, json};
 use tower::ServiceExt;
-use tower_fair_admission::{Override, StatusService, Ticket};
+use tower_fair_admission::{Override, PartitionPolicy, Policy, StatusService, Ticket};
 
 use crate::client::{get, listen, text};
 use crate::support::{Line, policy, secs};
@@ -20,6 +20,13 @@ fn flooded() -> Line {
     line.admission.set_override(HOSTILE, Override::throttle(2));
     line.running();
     line
+}
+
+fn with_an_observing_partition() -> Policy {
+    let policy = Policy::builder()
+        .partition("default", PartitionPolicy::new(2))
+        .partition("trial", PartitionPolicy::new(1).observe(true));
+    policy.build().unwrap()
 }
 
 #[tokio::test(start_paused = true)]
@@ -56,6 +63,16 @@ async fn the_json_has_the_snapshot_and_nothing_can_be_changed() {
 }
 
 #[tokio::test]
+async fn the_json_says_when_an_override_is_not_enforced() {
+    let admission = crate::support::admission(policy(2).observe(true));
+    admission.set_override("scraper", Override::block());
+    let request = http::Request::get("/?format=json").body(()).unwrap();
+    let response = StatusService::new(admission).oneshot(request).await.unwrap();
+    let snapshot: Value = serde_json::from_str(response.body()).unwrap();
+    assert_eq!(snapshot["overrides"][0]["enforced"], false);
+}
+
+#[tokio::test]
 async fn the_example_shows_who_is_flooding() {
     let ((listener, address), admission) = (listen().await, status_page::start().unwrap());
     tokio::spawn(status_page::serve(listener, admission.clone()));
@@ -81,6 +98,7 @@ async fn the_example_shows_who_is_flooding() {
 async fn the_page_updates_live_and_names_stay_text() {
     use std::os::unix::fs::MetadataExt;
     let (mut line, (listener, address)) = (flooded(), listen().await);
+    line.admission.reconfigure(with_an_observing_partition()).unwrap();
     let (service, admission) = (StatusService::new(line.admission.clone()), line.admission.clone());
     // Each request that the page makes finds one more tenant waiting.
     let arrive = tower::util::MapRequestLayer::new({
@@ -125,6 +143,7 @@ async fn the_page_updates_live_and_names_stay_text() {
         dom.contains("<td>&lt;img src=x onerror=") && dom.contains("is throttled to 2 in flight"),
         "{dom}"
     );
+    assert!(dom.contains("in flight, but this is not enforced"), "{dom}");
     assert!(dom.contains("<td>visitor-3</td>") && dom.contains("ceiling 2"), "{dom}");
     let queued_line = dom
         .split(r#"<polyline class="queued" points=""#)

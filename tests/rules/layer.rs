@@ -151,3 +151,28 @@ async fn nothing_has_to_be_send_or_static() {
     let layer = FairAdmissionLayer::new(admission(policy(1)), move |_: &&str| Ticket::new(*tenant));
     assert_eq!(layer.layer(Local(Rc::new(3))).oneshot(&request).await.unwrap(), "rowed");
 }
+
+#[tokio::test]
+async fn on_result_sees_an_error_from_poll_ready() {
+    #[derive(Clone)]
+    struct Broken;
+    impl Service<&'static str> for Broken {
+        type Response = ();
+        type Error = BoxError;
+        type Future = Ready<Result<(), BoxError>>;
+
+        fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+            Poll::Ready(Err("not ready".into()))
+        }
+
+        fn call(&mut self, _: &'static str) -> Self::Future {
+            unreachable!()
+        }
+    }
+    let seen = std::cell::RefCell::new(Vec::new());
+    let layer = by_name(&admission(policy(1))).on_result(|result: &Result<(), BoxError>, _| {
+        seen.borrow_mut().push(result.as_ref().unwrap_err().to_string())
+    });
+    assert!(layer.layer(Broken).oneshot("acme").await.is_err());
+    assert_eq!(*seen.borrow(), ["not ready"]);
+}

@@ -3,8 +3,10 @@
 mod bad_input;
 mod capacity;
 mod charging;
+mod hangs;
 mod layer;
 mod lifecycle;
+mod mistakes;
 mod options;
 mod order;
 mod policy;

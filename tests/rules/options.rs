@@ -240,3 +240,13 @@ fn reservations_that_add_up_to_too_much_go_to_the_higher_class_and_leave_a_slot(
     line.send(6, Ticket::new("chat").class(Class::Interactive));
     assert_eq!(line.running(), ["batch", "chat"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn try_acquire_may_take_headroom() {
+    let mut line = Line::new(policy(4).headroom(2));
+    line.send(10, Ticket::new("hog"));
+    assert_eq!(line.running().len(), 2);
+    let now = |tenant| line.admission.try_acquire(Ticket::new(tenant));
+    let permits = ["hog", "a", "a", "b", "c"].map(now);
+    assert_eq!(permits.each_ref().map(Result::is_ok), [false, true, false, true, false]);
+}

@@ -261,3 +261,11 @@ async fn retry_advice_follows_a_change_in_how_long_requests_take() {
     let advice = line.admission.acquire(Ticket::new("acme")).await.unwrap_err().retry_after();
     assert!((secs(5.0)..secs(7.7)).contains(&advice), "{advice:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_ticket_that_will_not_wait_displaces_nobody() {
+    let mut line = Line::blocked(policy(1).queue_budget(4));
+    line.send(4, Ticket::new("hog"));
+    line.send(1, Ticket::new("impatient").timeout(secs(0.0)));
+    line.expect_rejected(&[("impatient", TimedOut)]);
+}

@@ -55,3 +55,32 @@ async fn the_idle_time_starts_with_the_response_and_restarts_with_the_meter() {
     assert_eq!(permit.revoked().await.reason(), Reason::Idle);
     assert_eq!((start.elapsed(), counts(&admission)), (secs(150.0), (0, 0)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_idle_timeout_spares_a_guarded_slot() {
+    let admission = admission(policy(1).idle_timeout(secs(30.0)));
+    let mut permit = admission.try_acquire(Ticket::new("acme")).unwrap();
+    permit.progress();
+    let guard = permit.meter().guard();
+    sleep(secs(100.0)).await;
+    assert_eq!((counts(&admission), is_revoked(&mut permit)), ((1, 0), false));
+    drop(guard);
+    let unguarded = Instant::now();
+    assert_eq!((permit.revoked().await.reason(), unguarded.elapsed()), (Reason::Idle, secs(30.0)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_policy_changes_the_idle_timeout_of_running_responses() {
+    let (on, off) = (policy(1).idle_timeout(secs(30.0)), policy(1));
+    let observing = on.clone().observe(true);
+    for (before, after, revokes) in
+        [(&off, &on, true), (&on, &off, false), (&on, &observing, false)]
+    {
+        let admission = admission(before.clone());
+        let mut permit = admission.try_acquire(Ticket::new("acme")).unwrap();
+        permit.progress();
+        admission.reconfigure(after.clone().build().unwrap()).unwrap();
+        sleep(secs(31.0)).await;
+        assert_eq!(is_revoked(&mut permit), revokes);
+    }
+}

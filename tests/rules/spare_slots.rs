@@ -1,5 +1,5 @@
-//! Requests that follow one another closely while slots are spare take a shorter way through the
-//! scheduler. The rules hold there too.
+//! A request that starts while nothing waits is deferred: it has no entry in the queue yet. The rules
+//! hold for it too.
 
 use std::pin::pin;
 
@@ -56,8 +56,24 @@ async fn an_uncollected_grant_is_reclaimed_at_its_tickets_timeout() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn cost_is_never_sampled() {
-    let admission = busy(policy(100).charge(Charge::Cost));
-    (0..200).for_each(|n| drop(run(&admission, Ticket::new(n.to_string()))));
-    assert_eq!(admission.snapshot().tracked_tenants(), 201);
+async fn every_tenant_is_counted() {
+    for charge in [Charge::SlotTime, Charge::Cost] {
+        let admission = busy(policy(100).charge(charge));
+        (0..200).for_each(|n| drop(run(&admission, Ticket::new(n.to_string()))));
+        assert_eq!(admission.snapshot().tracked_tenants(), 201);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_snapshot_names_a_hog_that_came_and_went() {
+    let admission = busy(policy(1000));
+    let held: Vec<_> = (0..30).map(|_| run(&admission, Ticket::new("hog"))).collect();
+    sleep(secs(9.0)).await;
+    drop(held);
+    let _begun = run(&admission, Ticket::new("newcomer"));
+    sleep(secs(0.5)).await;
+    let snapshot = admission.snapshot();
+    let tenants = snapshot.partitions()[0].top_tenants();
+    let share = |name| tenants.iter().find(|t| t.name() == name).map(|t| t.recent_share());
+    assert!(share("hog") > Some(0.99) && share("newcomer") < Some(0.01), "{tenants:?}");
 }

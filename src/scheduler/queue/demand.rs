@@ -43,10 +43,21 @@ impl Demand {
         self.refusals = (self.refusals + 1.0).min(MAX_REFUSALS);
     }
 
-    /// The demand, counting the request that is waiting or arriving now.
-    pub(super) fn get(mut self, now: Period) -> f32 {
+    pub(super) fn at(mut self, now: Period) -> Self {
         self.fade(now);
-        1.0 + self.served + self.refusals
+        self
+    }
+
+    pub(super) fn served(self) -> f32 {
+        self.served
+    }
+
+    pub(super) fn is_often_refused(self) -> bool {
+        self.refusals >= MAX_REFUSALS / 2.0
+    }
+
+    pub(super) fn refusals(self) -> f32 {
+        self.refusals
     }
 }
 
@@ -86,8 +97,8 @@ mod tests {
         let (mut rounds, mut demand) = (Rounds::default(), Demand::default());
         (0..100).for_each(|_| demand.count_refusal(rounds.period()));
         demand.add(rounds.finish(Class::Bulk, 1e9, 50) * 4.0, rounds.period());
-        assert_eq!(demand.get(rounds.period()), 11.0);
+        assert_eq!((demand.served(), demand.refusals()), (4.0, MAX_REFUSALS));
         (0..HALF_LIFE_ROUNDS * 50).for_each(|_| _ = rounds.finish(Class::Bulk, 1e9, 50));
-        assert_eq!(demand.get(rounds.period()), 6.0);
+        assert_eq!(demand.at(rounds.period()).served(), 2.0);
     }
 }

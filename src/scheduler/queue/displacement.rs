@@ -1,8 +1,10 @@
 //! Who gives up a place when the queue is full.
 //!
 //! The rule is longest queue drop, by weight (Suter et al., "Buffer Management Schemes for Supporting
-//! TCP in Gigabit Routers with Per-Flow Queueing", IEEE JSAC 1999). Queues of one or two requests say
-//! too little, so among those a random sample is compared by length times recent demand.
+//! TCP in Gigabit Routers with Per-Flow Queueing", IEEE JSAC 1999). Short queues say too little, so
+//! among those a random sample is compared by length times recent demand.
+
+use arrayvec::ArrayVec;
 
 use super::demand::Demand;
 use super::ranking::{AccountId, Measure, Ranking, Scope};
@@ -11,7 +13,9 @@ use crate::ticket::{Class, PerClass};
 use crate::weight::Weight;
 
 /// A queue up to this long does not show that its tenant is a hog.
-const SHORT_QUEUE: u32 = 2;
+const SHORT_QUEUE: u32 = 4;
+/// Up to this length a hog may have been locked out, so its refusals count as demand.
+const LOCKED_OUT: u32 = 2;
 const SAMPLES: usize = 8;
 /// A victim must score this many times the newcomer, so that equals do not keep displacing each other.
 const MARGIN: f32 = 1.2;
@@ -54,9 +58,9 @@ impl Displacement<'_> {
         if let Some(donor) = donors.find(|&other| queued[other] > floor) {
             return self.worst_tenant(Scope { class: donor, group: None });
         }
-        let Some(victim) = self.worse_than(group.unwrap_or(tenant), Scope { class, group: None })
-        else {
-            return self.worse_than(tenant, Scope { class, group: Some(group?.account?) });
+        let outer = Scope { class, group: None };
+        let Some(victim) = self.worse_than(group.unwrap_or(tenant), tenant, outer) else {
+            return self.worse_than(tenant, tenant, Scope { class, group: Some(group?.account?) });
         };
         self.tenant_within(victim, class)
     }
@@ -71,50 +75,98 @@ impl Displacement<'_> {
     fn worst_tenant(&mut self, scope: Scope) -> Option<AccountId> {
         let mut worst = self.ranking.first(Measure::Waiting, scope)?;
         if self.ranking[worst].waiting() <= SHORT_QUEUE {
-            worst = self.highest_score(worst, scope, None)?;
+            let sample = self.sample(worst, scope, None);
+            worst = Scale::of(&sample, None).highest(&sample)?.0;
         }
         self.tenant_within(worst, scope.class)
     }
 
-    /// A rival whose claim to a place is weaker than the newcomer's.
-    fn worse_than(&mut self, newcomer: Rival, scope: Scope) -> Option<AccountId> {
-        let own = newcomer.account.map(|account| &self.ranking[account]);
-        let (waiting, demand) =
-            own.map_or((1, Demand::default()), |own| (own.waiting() + 1, own.demand()));
+    /// A rival whose claim to a place is weaker than the newcomer's. The newcomer is `tenant`, or its group.
+    fn worse_than(&mut self, newcomer: Rival, tenant: Rival, scope: Scope) -> Option<AccountId> {
+        let waiting = 1 + newcomer.account.map_or(0, |account| self.ranking[account].waiting());
         let longest = self.ranking.first(Measure::Waiting, scope)?;
         let rival = &self.ranking[longest];
-        let length = per_weight(waiting, newcomer.weight);
-        let is_longer = per_weight(rival.waiting(), rival.weight()) > length;
+        let is_longer = f64::from(rival.waiting()) / rival.weight().get()
+            > f64::from(waiting) / newcomer.weight.get();
         if is_longer && rival.waiting() > SHORT_QUEUE {
             return Some(longest);
         }
         if !is_longer && waiting > SHORT_QUEUE {
             return None;
         }
-        let victim = self.highest_score(longest, scope, newcomer.account)?;
-        (self.score(victim) > MARGIN * length * demand.get(self.period)).then_some(victim)
+        let asker = if waiting <= LOCKED_OUT { tenant.account } else { newcomer.account };
+        let demand = asker.map_or(Demand::default(), |account| self.ranking[account].demand());
+        let own = Claim::new(waiting, newcomer.weight, demand.at(self.period));
+        let sample = self.sample(longest, scope, newcomer.account);
+        let scale = Scale::of(&sample, Some(own));
+        let (victim, score) = scale.highest(&sample)?;
+        (score > MARGIN * scale.score(own)).then_some(victim)
     }
 
-    /// The highest among the longest queue and a random sample.
-    fn highest_score(
-        &mut self,
-        longest: AccountId,
-        scope: Scope,
-        except: Option<AccountId>,
-    ) -> Option<AccountId> {
-        let sample: [_; SAMPLES] = std::array::from_fn(|_| self.ranking.sample(scope, self.rng));
-        let rivals = sample.into_iter().flatten().chain([longest]).filter(|&id| Some(id) != except);
-        rivals.max_by_key(|&id| self.score(id).to_bits())
+    /// The longest queue, and some picked at random.
+    fn sample(&mut self, longest: AccountId, scope: Scope, except: Option<AccountId>) -> Sample {
+        let picks: [_; SAMPLES] = std::array::from_fn(|_| self.ranking.sample(scope, self.rng));
+        let rivals = picks.into_iter().flatten().chain([longest]).filter(|&id| Some(id) != except);
+        rivals.map(|id| (id, self.claim(id, scope.class))).collect()
     }
 
-    fn score(&self, id: AccountId) -> f32 {
-        let account = &self.ranking[id];
-        per_weight(account.waiting(), account.weight()) * account.demand().get(self.period)
+    /// A group with a place or two is judged by the tenant that has them, or a quiet tenant would
+    /// answer for the hogs beside it.
+    fn claim(&mut self, id: AccountId, class: Class) -> Claim {
+        let (waiting, weight) = (self.ranking[id].waiting(), self.ranking[id].weight());
+        let member = (self.ranking[id].tenant().is_none() && waiting <= LOCKED_OUT)
+            .then(|| self.ranking.first(Measure::Waiting, Scope { class, group: Some(id) }));
+        let demand = self.ranking[member.flatten().unwrap_or(id)].demand();
+        Claim::new(waiting, weight, demand.at(self.period))
     }
 }
 
-fn per_weight(requests: u32, weight: Weight) -> f32 {
-    requests as f32 / weight.get() as f32
+type Sample = ArrayVec<(AccountId, Claim), { SAMPLES + 1 }>;
+
+/// What is known of one rival for a place.
+#[derive(Clone, Copy)]
+struct Claim {
+    waiting: u32,
+    weight: f32,
+    demand: Demand,
+}
+
+impl Claim {
+    fn new(waiting: u32, weight: Weight, demand: Demand) -> Self {
+        Self { waiting, weight: weight.get() as f32, demand }
+    }
+}
+
+/// How the claims in one comparison are scored.
+struct Scale {
+    /// Service counts per weight. Asking counts at this one weight for all, or a light tenant would
+    /// be locked out before it had any service. While nobody has had any, each has its own weight.
+    asking_weight: Option<f32>,
+    counts_refusals: bool,
+}
+
+impl Scale {
+    fn of(sample: &Sample, newcomer: Option<Claim>) -> Self {
+        let claims = || sample.iter().map(|&(_, claim)| claim).chain(newcomer);
+        let has_service = claims().any(|claim| claim.demand.served() > 1.0);
+        Self {
+            asking_weight: claims()
+                .map(|claim| claim.weight)
+                .reduce(f32::max)
+                .filter(|_| has_service),
+            counts_refusals: newcomer.is_none_or(|claim| claim.waiting <= LOCKED_OUT),
+        }
+    }
+
+    fn score(&self, Claim { waiting, weight, demand }: Claim) -> f32 {
+        let asked = 1.0 + if self.counts_refusals { demand.refusals() } else { 0.0 };
+        waiting as f32 * (demand.served() / weight + asked / self.asking_weight.unwrap_or(weight))
+    }
+
+    fn highest(&self, sample: &Sample) -> Option<(AccountId, f32)> {
+        let scores = sample.iter().map(|&(id, claim)| (id, self.score(claim)));
+        scores.max_by_key(|(_, score)| score.to_bits())
+    }
 }
 
 #[cfg(test)]

@@ -291,7 +291,10 @@ impl Queue {
         match (head, tree.is_in(id, Set::All)) {
             (Some(head), false) => {
                 let own_size = (context.charge == Charge::Cost).then(|| self.entries[head].load);
-                tree.join(id, own_size, &context);
+                let demand = self.flows.ranking[tree[id].account].demand();
+                // The allowance is for quiet tenants. One that keeps being refused was not idle.
+                let is_hog = demand.at(self.rounds.period()).is_often_refused();
+                tree.join(id, if is_hog { Some(0) } else { own_size }, &context);
                 self.clock.add_ready_flow();
             }
             (None, true) => {

@@ -110,7 +110,7 @@ impl Reference {
         let weight = self.weight(newcomer, |_| ticket.weight.map_or(1.0, |weight| weight.get()));
         let longest = self.longest(queued, queued, level);
         let is_longer = |&party: &Party| self.per_weight(queued, party) > waiting as f64 / weight;
-        if !longest.iter().any(is_longer) && waiting > 2 {
+        if !longest.iter().any(is_longer) && waiting > 4 {
             (Vec::new(), true)
         } else if longest.iter().any(is_longer) && !self.any_is_short(queued, &longest) {
             (longest, false)
@@ -127,7 +127,7 @@ impl Reference {
     }
 
     fn any_is_short(&self, queued: &[&Request], parties: &[Party]) -> bool {
-        parties.iter().any(|&party| within(queued, party).len() <= 2)
+        parties.iter().any(|&party| within(queued, party).len() <= 4)
     }
 
     /// The rivals that may lose a place when one must.

@@ -34,10 +34,16 @@ pub(super) struct Adjustment {
 
 /// How a request began.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Start {
-    /// For the leaf and the branch above it, whether the share had no debt.
-    on_credit: [bool; 2],
-    out_of_turn: bool,
+pub(super) struct Start([Standing; 2]);
+
+/// Where a leaf, or the branch above it, stood in its level at a dispatch.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Standing {
+    #[default]
+    InDebt,
+    OnCredit,
+    /// Headroom took it past a rival in this level.
+    OutOfTurn,
 }
 
 /// Equal keys are served in the order in which they were set.
@@ -270,9 +276,9 @@ impl<T> Tree<T> {
         out_of_turn: bool,
         context: &ChargeContext,
     ) -> Start {
-        let (mut start, mut out_of_range) = (Start { out_of_turn, ..Start::default() }, false);
+        let (mut start, mut out_of_range) = (Start::default(), false);
         let mut next = Some(leaf);
-        for on_credit in &mut start.on_credit {
+        for standing in &mut start.0 {
             let Some(id) = next else { break };
             let node = &mut self.nodes[id];
             let level = &mut self.levels[node.level];
@@ -286,11 +292,16 @@ impl<T> Tree<T> {
                 }
                 // Service out of turn says nothing about where the others stand.
                 let first = level.sets[Set::All as usize].first();
-                if !out_of_turn && first.is_none_or(|(_, first)| first == id) {
+                let is_first = first.is_none_or(|(_, first)| first == id);
+                if is_first {
                     level.clock.serve(&mut node.share, context);
                     out_of_range |= level.clock.excess() > 0;
                 }
-                *on_credit = node.share.tag <= node.share.joined_at;
+                if out_of_turn && !is_first {
+                    *standing = Standing::OutOfTurn;
+                } else if node.share.tag <= node.share.joined_at {
+                    *standing = Standing::OnCredit;
+                }
             }
             node.share.running += 1;
             node.share.load += load;
@@ -325,15 +336,15 @@ impl<T> Tree<T> {
         context: &ChargeContext,
     ) {
         let mut next = Some(leaf);
-        for on_credit in start.on_credit {
+        for standing in start.0 {
             let Some(id) = next else { break };
             let node = &mut self.nodes[id];
             let level = &mut self.levels[node.level];
             apply(&mut node.share, change, context);
-            if start.out_of_turn {
+            if standing == Standing::OutOfTurn {
                 level.clock.forgive(&mut node.share, work, context);
             } else if context.contended && work > 0 {
-                level.clock.finish(&mut node.share, work, on_credit, context);
+                level.clock.finish(&mut node.share, work, standing == Standing::OnCredit, context);
             }
             node.share.running -= 1;
             if !node.is_active() {
