@@ -1,9 +1,11 @@
 //! The cost of single operations, with their allocations: `cargo bench --bench operations`.
 
+use std::time::Duration;
+
 use divan::{AllocProfiler, Bencher, black_box};
 use futures::FutureExt;
 use tower_fair_admission::{
-    Admission, Charge, PartitionPolicy, Policy, PolicyBuilder, TenantPolicy, Ticket,
+    Admission, Charge, Override, PartitionPolicy, Policy, PolicyBuilder, TenantPolicy, Ticket,
 };
 
 #[global_allocator]
@@ -54,4 +56,20 @@ fn meter(bencher: Bencher) {
         admission(Policy::builder().charge(Charge::Cost)).try_acquire(Ticket::new(TENANT)).unwrap();
     let meter = permit.meter();
     bencher.bench_local(|| meter.add(1));
+}
+
+/// The request that finds one override expired, among so many that stay.
+#[divan::bench(args = [30, 30_000], sample_size = 1)]
+fn request_at_an_overrides_expiry(bencher: Bencher, overrides: usize) {
+    let admission = admission(Policy::builder());
+    let throttle = |lifetime| Override::throttle(1).expires_in(lifetime);
+    (0..overrides)
+        .for_each(|n| admission.set_override(n.to_string(), throttle(Duration::from_secs(3600))));
+    let expire_one = || {
+        admission.set_override("brief", throttle(Duration::from_micros(500)));
+        std::thread::sleep(Duration::from_millis(1));
+    };
+    bencher.with_inputs(expire_one).bench_local_values(|()| {
+        drop(admission.try_acquire(Ticket::new(TENANT)).unwrap());
+    });
 }

@@ -15,7 +15,7 @@ use allocation_counter::measure;
 use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_fair_admission::{Charge, FairAdmissionLayer, Policy, Ticket};
 
-use crate::support::{admission, counts, paused_runtime, policy, poll_once, roomy};
+use crate::support::{admission, counts, paused_runtime, policy, poll_once, roomy, secs};
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -183,4 +183,21 @@ fn waiting_to_be_drained_makes_no_request_allocate() {
         assert!(permit.is_some());
     };
     assert_eq!(allocations_of(hand_over), 0);
+}
+
+#[test]
+fn the_memory_of_a_burst_returns_without_further_traffic() {
+    let (runtime, mut kept) = (paused_runtime(), None);
+    let memory = measure(|| {
+        let admission = kept.insert(admission(roomy(1).queue_timeout(secs(30.0))));
+        runtime.block_on(async {
+            let _running = admission.try_acquire(Ticket::new("first"));
+            let waiters = (0..100_000).map(|n| admission.acquire(Ticket::new(n.to_string())));
+            futures::future::join_all(waiters).await;
+        });
+        runtime.block_on(async { tokio::time::sleep(secs(120.0)).await });
+    });
+    let [peak, left] = [memory.bytes_max as f64, memory.bytes_current as f64].map(|b| b / MIB);
+    println!("a burst of 100,000 tenants: {peak:.1} MiB, and {left:.1} MiB two minutes later");
+    assert!(peak > 40.0 && left < 8.0);
 }

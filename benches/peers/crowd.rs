@@ -165,10 +165,10 @@ pub fn stalls() {
     let _waiters = fill(&admission, &tenants);
     let mut weights = [2.0, 0.5].into_iter().cycle();
     let reweigh_everyone = || {
-        let terms = TenantPolicy::new().weight(weights.next().unwrap());
+        let settings = TenantPolicy::new().weight(weights.next().unwrap());
         let policy = tenants
             .iter()
-            .fold(policy(LARGE), |policy, tenant| policy.tenant(tenant, terms.clone()))
+            .fold(policy(LARGE), |policy, tenant| policy.tenant(tenant, settings.clone()))
             .build()
             .unwrap();
         longest_stall(&admission, || admission.reconfigure(policy).unwrap())

@@ -61,6 +61,7 @@ impl RequestHandle {
     }
 
     /// Whether it is worth taking the lock to look for a revocation.
+    #[cfg(feature = "http")]
     #[inline]
     pub(super) fn may_be_revoked(&self) -> bool {
         self.partition.may_revoke_idle() || (self.preemptible && self.progress.load(Relaxed) == 0)

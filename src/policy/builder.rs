@@ -44,20 +44,20 @@ impl PolicyBuilder {
         self
     }
 
-    /// Gives a tenant its own terms. The first 32 also get their own metric label.
+    /// Gives a tenant its own settings. The first 32 also get their own metric label.
     pub fn tenant(mut self, name: impl AsRef<str>, policy: TenantPolicy) -> Self {
         self.tenants.insert(Name::new(name.as_ref()), policy);
         self
     }
 
     /// Declares a tier, such as "free" or "pro". Each tenant whose [ticket names it](crate::Ticket::tier)
-    /// gets these terms for itself, so tenants need no listing.
+    /// gets these settings for itself, so tenants need no listing.
     pub fn tier(mut self, name: impl AsRef<str>, policy: TenantPolicy) -> Self {
         self.tiers.insert(Name::new(name.as_ref()), policy);
         self
     }
 
-    /// Sets the terms of every tenant, where neither its own nor its tier's do.
+    /// Sets the settings of every tenant, where neither its own nor its tier's do.
     pub fn default_tenant(mut self, policy: TenantPolicy) -> Self {
         self.default_tenant = policy;
         self

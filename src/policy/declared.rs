@@ -1,54 +1,47 @@
 //! Things that a policy declares by name.
 
+use indexmap::IndexMap;
+
 use super::PolicyError;
-use crate::name::{Name, NameMap};
+use crate::name::Name;
 
 /// Named entries in the order of their first declaration. A later one replaces the value.
-#[derive(Clone, PartialEq)]
-pub(crate) struct Declared<T> {
-    entries: Vec<(Name, T)>,
-    positions: NameMap<u32>,
-}
+#[derive(Clone)]
+pub(crate) struct Declared<T>(IndexMap<Name, T, foldhash::fast::RandomState>);
 
 impl<T> Declared<T> {
     pub(crate) fn insert(&mut self, name: Name, value: T) {
-        match self.position(&name) {
-            Some(position) => self.entries[position as usize].1 = value,
-            None => {
-                self.positions.insert(name.clone(), self.entries.len() as u32);
-                self.entries.push((name, value));
-            }
-        }
+        self.0.insert(name, value);
     }
 
     #[inline]
     pub(crate) fn position(&self, name: &Name) -> Option<u32> {
-        if self.is_empty() { None } else { self.positions.get(name).copied() }
+        self.0.get_index_of(name).map(|position| position as u32)
     }
 
     pub(crate) fn get(&self, name: &Name) -> Option<&T> {
-        self.position(name).map(|position| self.at(position))
+        self.0.get(name)
     }
 
     pub(crate) fn at(&self, position: u32) -> &T {
-        &self.entries[position as usize].1
+        &self.0[position as usize]
     }
 
     #[inline]
     pub(crate) fn name_at(&self, position: u32) -> &Name {
-        &self.entries[position as usize].0
+        self.0.get_index(position as usize).expect("a position in this policy").0
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+        self.0.is_empty()
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&Name, &T)> {
-        self.entries.iter().map(|(name, value)| (name, value))
+        self.0.iter()
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &Name> {
-        self.iter().map(|(name, _)| name)
+        self.0.keys()
     }
 
     /// Validates each entry. `check` gets the entry's path under `section`, for its errors.
@@ -63,16 +56,20 @@ impl<T> Declared<T> {
             }
             Ok((name.clone(), check(&format!("{section}.{name:?}"), value)?))
         });
-        Ok(Declared {
-            entries: entries.collect::<Result<_, _>>()?,
-            positions: self.positions.clone(),
-        })
+        entries.collect::<Result<_, _>>().map(Declared)
     }
 }
 
 impl<T> Default for Declared<T> {
     fn default() -> Self {
-        Self { entries: Vec::new(), positions: NameMap::default() }
+        Self(IndexMap::default())
+    }
+}
+
+/// Unlike a map's, this equality counts the order.
+impl<T: PartialEq> PartialEq for Declared<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.iter().eq(other.iter())
     }
 }
 

@@ -1,11 +1,11 @@
-//! The terms of one tenant.
+//! The settings of one tenant.
 
 use super::{Declared, PolicyError, valid_weight};
 use crate::name::Name;
 use crate::ticket::Class;
 use crate::weight::Weight;
 
-/// The terms of a named tenant, of each tenant in a [tier](super::PolicyBuilder::tier), or of
+/// The settings of a named tenant, of each tenant in a [tier](super::PolicyBuilder::tier), or of
 /// [everyone](super::PolicyBuilder::default_tenant). For each term, the first of those three that
 /// sets it decides. Caps count in each partition separately.
 ///

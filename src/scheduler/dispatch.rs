@@ -97,3 +97,34 @@ impl Dispatch<'_> {
         Some(Preemption { victim, for_class })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::scheduler::queue::{TenantFlows, tests::Fixture};
+    use crate::scheduler::slots::Eligibility;
+    use crate::{Policy, Ticket};
+
+    #[test]
+    fn headroom_goes_out_of_turn_only_as_often_as_it_has_slots() {
+        let mut fixture = Fixture::new(Policy::builder().capacity(2).headroom(1));
+        let [urgent, small] =
+            [(Class::System, Eligibility::Ordinary), (Class::Bulk, Eligibility::EmptyHanded)].map(
+                |(class, eligibility)| {
+                    let ticket = Ticket::new(class.as_str()).class(class);
+                    fixture.enqueue(&ticket, &mut TenantFlows::default(), eligibility)
+                },
+            );
+        let limits = fixture.config.limits();
+        for (running, expected) in [
+            (Turn::Ordinary, (small, Turn::OutOfTurn)),
+            (Turn::OutOfTurn, (urgent, Turn::Ordinary)),
+        ] {
+            let mut slots = Slots::new(limits);
+            slots.dispatch(Class::Bulk, running);
+            let queue = &mut fixture.queue;
+            let choice = Dispatch { queue, slots: &slots, limits, now: Time::ZERO }.next().unwrap();
+            assert_eq!((choice.offer.entry, choice.turn), expected);
+        }
+    }
+}

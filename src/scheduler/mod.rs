@@ -207,7 +207,7 @@ impl Scheduler {
         let request = match self.screen(&arrival, out)? {
             Access::Open => return Ok(self.start(&arrival, out)),
             Access::Headroom => self.contend(&arrival, false, out),
-            Access::None => return Err(self.turn_away(&arrival, Reason::QueueFull, out)),
+            Access::None => return Err(self.reject_arrival(&arrival, Reason::QueueFull, out)),
         };
         self.take_rejection(request.id).map_or(Ok(request), |dismissal| Err(dismissal.verdict))
     }
@@ -225,7 +225,7 @@ impl Scheduler {
     /// Counts a request that the caller will not let in, and gives its verdict.
     pub(crate) fn refuse(&mut self, ticket: &Ticket, reason: Reason, out: &mut Events) -> Verdict {
         let arrival = self.identify(ticket, out);
-        self.turn_away(&arrival, reason, out)
+        self.reject_arrival(&arrival, reason, out)
     }
 
     #[inline]
@@ -263,7 +263,7 @@ impl Scheduler {
         let (observe, blocked) = (self.limits().observe, arrival.config.blocked);
         if self.closed || (blocked && !observe) {
             let reason = if self.closed { Reason::Closed } else { Reason::Blocked };
-            return Err(self.turn_away(arrival, reason, out));
+            return Err(self.reject_arrival(arrival, reason, out));
         }
         if let Some(id) = arrival.tenant.filter(|_| !arrival.is_unchanged) {
             // A new tier may raise the cap on requests that are waiting, and those go first.
@@ -380,7 +380,7 @@ impl Scheduler {
     #[inline(never)]
     fn wait(&mut self, arrival: &Arrival, out: &mut Events) -> Result<RequestRef, Verdict> {
         let victim =
-            self.find_place(arrival).map_err(|reason| self.turn_away(arrival, reason, out))?;
+            self.find_place(arrival).map_err(|reason| self.reject_arrival(arrival, reason, out))?;
         // A request that will not wait needs no place, though it may still preempt.
         let will_wait = !self.config.timeout(arrival.ticket, arrival.lane.class()).is_zero();
         if let Some(victim) = victim.filter(|_| will_wait) {
@@ -453,7 +453,7 @@ impl Scheduler {
     }
 
     #[inline(never)]
-    fn turn_away(&mut self, arrival: &Arrival, reason: Reason, out: &mut Events) -> Verdict {
+    fn reject_arrival(&mut self, arrival: &Arrival, reason: Reason, out: &mut Events) -> Verdict {
         let Arrival { ticket, hash, tenant, ref config, lane, .. } = *arrival;
         out.push(Kind::Rejected { from: Claim::Nothing, reason }, self.labels(config, lane));
         self.rejections.count(hash, &ticket.tenant, self.clock.period());

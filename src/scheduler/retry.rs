@@ -30,3 +30,18 @@ impl RetryAdvice {
         Verdict { reason, retry_after_millis: (seconds * 1000.0) as u16 }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn advice_is_the_time_to_drain_with_up_to_half_as_much_again() {
+        let mut advice = RetryAdvice::new(1);
+        for (queued, least) in [(0, 1000), (39, 10_000), (1_000_000, 40_000)] {
+            let backlog = Backlog { queued, slots: 4.0, hold_micros: 1e6 };
+            let millis = advice.verdict(Reason::QueueFull, backlog).retry_after_millis;
+            assert!((least..=least / 2 * 3).contains(&millis), "{millis}");
+        }
+    }
+}

@@ -46,7 +46,7 @@ pub(crate) fn warning(partition: &Name, warning: &Warning) {
                 warn,
                 ?partition,
                 ?tier,
-                "a ticket names a tier that the policy does not declare, so it gets the default tenant's terms; later ones are only counted"
+                "a ticket names a tier that the policy does not declare, so it gets the default tenant's settings; later ones are only counted"
             );
         }
         Warning::CaseMismatch { named, seen } => {

@@ -170,12 +170,12 @@ impl Case {
             policy = policy.group(group.to_string(), weight);
         }
         for (at, cohort) in self.cohorts.iter().enumerate() {
-            let terms = TenantPolicy::new().weight(cohort.weight);
-            let terms = cohort.cap.into_iter().fold(terms, TenantPolicy::max_in_flight);
+            let settings = TenantPolicy::new().weight(cohort.weight);
+            let settings = cohort.cap.into_iter().fold(settings, TenantPolicy::max_in_flight);
             policy = match cohort.identity {
                 Identity::Named => (0..cohort.size)
-                    .fold(policy, |policy, n| policy.tenant(format!("{at}-{n}"), terms.clone())),
-                Identity::Tier => policy.tier(at.to_string(), terms),
+                    .fold(policy, |policy, n| policy.tenant(format!("{at}-{n}"), settings.clone())),
+                Identity::Tier => policy.tier(at.to_string(), settings),
                 Identity::Ticket => policy,
             };
         }

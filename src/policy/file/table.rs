@@ -10,7 +10,7 @@ use crate::name::Name;
 use crate::policy::Declared;
 use crate::ticket::{Class, PerClass};
 
-/// A table in the order of the file. A key that stands twice is an error, not a silent loss.
+/// A table in the order of the file. A duplicate key is an error, not a silent loss.
 pub(super) struct Table<K, V>(pub(super) Vec<(K, V)>);
 
 pub(super) type ByName<V> = Table<String, V>;
@@ -104,7 +104,7 @@ impl<'de, K: Key + Deserialize<'de>, V: Deserialize<'de>> Visitor<'de> for Table
         let mut seen = std::collections::HashSet::new();
         match self.0.iter().map(|(key, _)| key.canonical()).find(|&key| !seen.insert(key)) {
             Some(key) => {
-                Err(A::Error::custom(format_args!("{key:?} stands twice, but may only once")))
+                Err(A::Error::custom(format_args!("duplicate key: {key:?} is given twice")))
             }
             None => Ok(self),
         }

@@ -545,3 +545,57 @@ impl Queue {
         groups.is_some()
     }
 }
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+    use crate::{Policy, PolicyBuilder, Ticket};
+
+    /// A queue, with the parts of its owners that it needs.
+    pub(in crate::scheduler) struct Fixture {
+        pub(in crate::scheduler) config: Config,
+        pub(in crate::scheduler) queue: Queue,
+    }
+
+    impl Fixture {
+        pub(in crate::scheduler) fn new(policy: PolicyBuilder) -> Self {
+            let queue = Queue::new(&policy.clone().build().unwrap().rules, 1);
+            Self { config: Config::of(policy), queue }
+        }
+
+        pub(in crate::scheduler) fn enqueue(
+            &mut self,
+            ticket: &Ticket,
+            flows: &mut TenantFlows,
+            eligibility: Eligibility,
+        ) -> EntryId {
+            let (id, request) = (Arena::default().insert(()), Arena::default().insert(()));
+            let config = &self.config.settings(ticket);
+            let (lane, group) = (LaneId::new(0, ticket.class), self.config.group(ticket, config));
+            let new =
+                NewEntry { request, lane, group: group.as_ref(), load: 1, arrival: Time::ZERO };
+            self.queue.set_eligibility(flows, eligibility);
+            let mut owner = Owner { id, name: &ticket.tenant, config, flows };
+            let entry = self.queue.insert(&mut owner, new, &self.config);
+            self.queue.enqueue(entry, flows);
+            entry
+        }
+    }
+
+    #[test]
+    fn a_capped_tenant_is_not_offered_and_a_forgotten_one_leaves_no_group_behind() {
+        let (mut fixture, mut flows) =
+            (Fixture::new(Policy::builder().capacity(1)), TenantFlows::default());
+        let ticket = Ticket::new("acme").group("team");
+        let entry = fixture.enqueue(&ticket, &mut flows, Eligibility::Capped);
+        let queue = &mut fixture.queue;
+        assert!(queue.len() == 1 && !queue.is_contended() && queue.offer(Class::Default).is_none());
+
+        queue.set_eligibility(&mut flows, Eligibility::Ordinary);
+        assert_eq!(queue.offer(Class::Default).map(|offer| offer.entry), Some(entry));
+        queue.withdraw(entry, &flows);
+        assert!(!queue.remembers_nothing());
+        queue.forget(&mut flows);
+        assert!(queue.remembers_nothing());
+    }
+}

@@ -18,10 +18,10 @@ impl Reference {
             Some(_) => listed.is_none().then_some(Name::OTHER),
             None => ticket.group.clone(),
         };
-        let group = listed.and_then(|terms| terms.group.clone()).or(declared).or(undeclared);
+        let group = listed.and_then(|settings| settings.group.clone()).or(declared).or(undeclared);
         let class = self
-            .ticket_terms(ticket)
-            .find_map(|terms| terms.max_class)
+            .ticket_settings(ticket)
+            .find_map(|settings| settings.max_class)
             .unwrap_or(Class::System)
             .min(ticket.class);
         (Lane { class, profile }, group)

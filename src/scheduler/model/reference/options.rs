@@ -12,8 +12,8 @@ impl Reference {
         ticket.tier.clone().filter(|tier| self.rules.tiers.get(tier).is_some())
     }
 
-    /// The terms that apply, most specific first.
-    pub(super) fn terms(
+    /// The settings that apply, most specific first.
+    pub(super) fn settings(
         &self,
         tenant: &Name,
         tier: Option<&Name>,
@@ -24,11 +24,11 @@ impl Reference {
             .flatten()
     }
 
-    pub(super) fn ticket_terms(
+    pub(super) fn ticket_settings(
         &self,
         ticket: &Ticket,
     ) -> impl Iterator<Item = &TenantRules> + use<'_> {
-        self.terms(&ticket.tenant, ticket.tier.as_ref())
+        self.settings(&ticket.tenant, ticket.tier.as_ref())
     }
 
     fn throttle(&self, tenant: &Name) -> Option<usize> {
@@ -38,7 +38,8 @@ impl Reference {
 
     /// Why the ticket may not even wait. If it may, its tier is from now on its tenant's.
     pub(super) fn screen(&mut self, ticket: &Ticket) -> Result<(), Reason> {
-        let by_policy = self.ticket_terms(ticket).find_map(|terms| terms.blocked) == Some(true);
+        let by_policy =
+            self.ticket_settings(ticket).find_map(|settings| settings.blocked) == Some(true);
         if self.closed {
             return Err(Reason::Closed);
         }
@@ -86,8 +87,9 @@ impl Reference {
     }
 
     pub(super) fn is_capped(&self, tenant: &Name) -> bool {
-        let by_policy =
-            self.terms(tenant, self.tiers[tenant].as_ref()).find_map(|terms| terms.max_in_flight);
+        let by_policy = self
+            .settings(tenant, self.tiers[tenant].as_ref())
+            .find_map(|settings| settings.max_in_flight);
         let caps = [by_policy, self.throttle(tenant).filter(|&cap| cap > 0)];
         caps.into_iter().flatten().any(|cap| self.held(|request| request.tenant == *tenant) >= cap)
     }

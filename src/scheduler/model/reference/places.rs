@@ -54,7 +54,7 @@ impl Reference {
         let class = self.describe(ticket).0.class;
         let own: Vec<_> =
             self.waiting().filter(|request| request.tenant == ticket.tenant).collect();
-        let cap = self.ticket_terms(ticket).find_map(|terms| terms.max_queued);
+        let cap = self.ticket_settings(ticket).find_map(|settings| settings.max_queued);
         let is_at_cap = own.len() >= cap.unwrap_or(self.limits.max_queued_requests_per_tenant);
         let reason = if is_at_cap { Reason::TenantQueueFull } else { Reason::QueueFull };
         let (victims, may_refuse) =
@@ -163,7 +163,7 @@ impl Reference {
     fn weight(&self, party: Party, from_ticket: impl Fn(&Name) -> f64) -> f64 {
         let declared = match (party.tenant, party.group) {
             (Some(tenant), _) => match self.rules.tenants.get(tenant) {
-                Some(terms) => terms.weight,
+                Some(settings) => settings.weight,
                 None if self.tiers[tenant].is_some() => None,
                 None => return from_ticket(tenant),
             },

@@ -34,11 +34,11 @@ pub(super) struct Adjustment {
 
 /// How a request began.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Start([Standing; 2]);
+pub(super) struct Start([Balance; 2]);
 
 /// Where a leaf, or the branch above it, stood in its level at a dispatch.
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Standing {
+enum Balance {
     #[default]
     InDebt,
     OnCredit,
@@ -278,7 +278,7 @@ impl<T> Tree<T> {
     ) -> Start {
         let (mut start, mut out_of_range) = (Start::default(), false);
         let mut next = Some(leaf);
-        for standing in &mut start.0 {
+        for balance in &mut start.0 {
             let Some(id) = next else { break };
             let node = &mut self.nodes[id];
             let level = &mut self.levels[node.level];
@@ -298,9 +298,9 @@ impl<T> Tree<T> {
                     out_of_range |= level.clock.excess() > 0;
                 }
                 if out_of_turn && !is_first {
-                    *standing = Standing::OutOfTurn;
+                    *balance = Balance::OutOfTurn;
                 } else if node.share.tag <= node.share.joined_at {
-                    *standing = Standing::OnCredit;
+                    *balance = Balance::OnCredit;
                 }
             }
             node.share.running += 1;
@@ -336,15 +336,15 @@ impl<T> Tree<T> {
         context: &ChargeContext,
     ) {
         let mut next = Some(leaf);
-        for standing in start.0 {
+        for balance in start.0 {
             let Some(id) = next else { break };
             let node = &mut self.nodes[id];
             let level = &mut self.levels[node.level];
             apply(&mut node.share, change, context);
-            if standing == Standing::OutOfTurn {
+            if balance == Balance::OutOfTurn {
                 level.clock.forgive(&mut node.share, work, context);
             } else if context.contended && work > 0 {
-                level.clock.finish(&mut node.share, work, standing == Standing::OnCredit, context);
+                level.clock.finish(&mut node.share, work, balance == Balance::OnCredit, context);
             }
             node.share.running -= 1;
             if !node.is_active() {
