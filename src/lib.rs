@@ -52,6 +52,7 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
 
+mod adaptive;
 mod admission;
 pub mod capacity;
 mod decision;
@@ -81,7 +82,7 @@ pub use crate::admission::{
 #[cfg(feature = "http")]
 pub use crate::http::{
     ExtensionExtractor, HeaderExtractor, HttpAdmission, HttpAdmissionLayer, HttpResponseFuture,
-    Refund, ResponseBody,
+    Refund, ResponseBody, ResponseKind,
 };
 pub use crate::layer::{Extractor, FairAdmission, FairAdmissionLayer, OnResult, ResponseFuture};
 pub use crate::policy::{

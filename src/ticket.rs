@@ -89,6 +89,7 @@ pub struct Ticket {
     pub(crate) profile: Option<Name>,
     pub(crate) group: Option<Name>,
     pub(crate) tier: Option<Name>,
+    pub(crate) route: Option<Name>,
     pub(crate) class: Class,
     pub(crate) cost: u64,
     pub(crate) weight: Option<Weight>,
@@ -107,6 +108,7 @@ impl Ticket {
             profile: None,
             group: None,
             tier: None,
+            route: None,
             class: Class::Default,
             cost: 1,
             weight: None,
@@ -165,6 +167,14 @@ impl Ticket {
         self
     }
 
+    /// Names the endpoint, such as `/users/{id}`. A controller compares latencies within one tenant and
+    /// route, so a shift from quick endpoints to slow ones does not look like overload. It has no effect
+    /// on the order of requests, and any number of names takes bounded memory.
+    pub fn route(mut self, name: impl AsRef<str>) -> Self {
+        self.route = Some(Name::new(name.as_ref()));
+        self
+    }
+
     /// Sets the tenant's weight. It is ignored if the policy has an entry for the tenant or its tier, even
     /// one without a weight, or gives the default tenant a weight.
     ///
@@ -176,6 +186,8 @@ impl Ticket {
     }
 
     /// Bounds the wait in the queue. The class's timeout still applies if it is shorter.
+    /// Under [`deadline_aware`](crate::PolicyBuilder::deadline_aware) it is the client's deadline, and the
+    /// wait ends early enough to leave time for an answer.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self

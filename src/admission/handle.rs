@@ -2,19 +2,24 @@
 //! woken by it.
 
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use super::latency::Timings;
 use super::partition::Partition;
+use crate::adaptive::{Reading, Sample, Samples};
 use crate::decision::Decision;
 use crate::name::Name;
 use crate::policy::Fallback;
-use crate::scheduler::{Cursor, Occupancy, TenantReport, WeightFactors};
+use crate::scheduler::{Cursor, Occupancy, Scheduler, TenantReport, WeightFactors};
 use crate::telemetry::PartitionSeries;
 
 /// A partition's counts, all from one moment.
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(feature = "fleet"), allow(dead_code))]
 pub(crate) struct Levels {
+    wall_clock: Duration,
+    queue_budget: usize,
+    is_observing: bool,
     pub(crate) capacity: usize,
     pub(crate) ceiling: usize,
     pub(crate) in_flight: usize,
@@ -22,6 +27,28 @@ pub(crate) struct Levels {
     /// The slots that headroom and reservations may be keeping from the requests that wait.
     pub(crate) kept_free: usize,
     pub(crate) fallback: Fallback,
+}
+
+impl Levels {
+    pub(super) fn of(scheduler: &Scheduler, wall_clock: Duration) -> Self {
+        let (Occupancy { in_flight, queued }, limits) = (scheduler.occupancy(), scheduler.limits());
+        Self {
+            wall_clock,
+            queue_budget: limits.queue_budget,
+            is_observing: limits.observe,
+            capacity: limits.capacity,
+            ceiling: scheduler.ceiling(),
+            in_flight,
+            queued,
+            kept_free: scheduler.kept_free(),
+            fallback: limits.fallback,
+        }
+    }
+
+    pub(crate) fn reading<'a>(&self, samples: &'a [Sample]) -> Reading<'a> {
+        let Self { wall_clock: now, capacity, in_flight, queued, queue_budget, is_observing, .. } = *self;
+        Reading { now, capacity, in_flight, queued, queue_budget, is_observing, samples }
+    }
 }
 
 /// Its readings are `None` once the partition is gone.
@@ -38,25 +65,20 @@ impl PartitionHandle {
     /// Makes it a controller's handle. While there is one, the partition's requests are timed.
     pub(crate) fn into_controller(mut self) -> Self {
         if let Some(partition) = self.partition.upgrade() {
-            partition.locked(|state, _| state.latency.add_reader());
+            partition.locked(|state, _| state.latency.add_controller());
         }
         self.is_controller = true;
         self
     }
 
-    pub(crate) fn read(&self) -> Option<(Levels, Timings)> {
-        Some(self.partition.upgrade()?.locked(|state, _| {
-            let (scheduler, limits) = (&state.scheduler, state.scheduler.limits());
-            let Occupancy { in_flight, queued } = scheduler.occupancy();
-            let levels = Levels {
-                capacity: limits.capacity,
-                ceiling: scheduler.ceiling(),
-                in_flight,
-                queued,
-                kept_free: scheduler.kept_free(),
-                fallback: limits.fallback,
-            };
-            (levels, state.latency.timings())
+    /// The samples are those since the counters stood at `earlier`.
+    pub(crate) fn read(&self, earlier: Timings) -> Option<(Levels, Timings, Samples)> {
+        let partition = self.partition.upgrade()?;
+        let now = partition.time_at(super::sync::now());
+        Some(partition.locked(|state, _| {
+            let (scheduler, latency) = (&state.scheduler, &state.latency);
+            let levels = Levels::of(scheduler, latency.wall_clock(now));
+            (levels, latency.timings(), latency.samples_since(earlier))
         }))
     }
 
@@ -72,7 +94,7 @@ impl PartitionHandle {
 #[cfg_attr(not(feature = "fleet"), allow(dead_code))]
 impl PartitionHandle {
     pub(crate) fn levels(&self) -> Option<Levels> {
-        self.read().map(|(levels, _)| levels)
+        self.read(Timings::default()).map(|(levels, ..)| levels)
     }
 
     /// The tenants with a request in flight or queued, or shed since the last call.
@@ -107,7 +129,7 @@ impl Drop for PartitionHandle {
     fn drop(&mut self) {
         if let Some(partition) = self.partition.upgrade().filter(|_| self.is_controller) {
             partition.locked(|state, _| {
-                state.latency.remove_reader();
+                state.latency.remove_controller();
                 state.decision = None;
             });
         }

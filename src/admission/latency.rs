@@ -1,143 +1,120 @@
-//! Times requests inside the service, for as long as a controller wants to know.
+//! Times requests inside the service, for as long as anything wants to know.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::scheduler::{RequestId, SideTable, Time};
-
-/// Logarithms are summed in these steps. Integers that wrap lose nothing in years of uptime.
-const LOG_STEPS: f64 = 1024.0;
-
-/// How the timing of a request ends. The first ending wins.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Ending {
-    Responded,
-    Overloaded,
-    /// It failed or was given up, so all that is known is that it would have taken longer.
-    Unanswered,
-    /// It did no work.
-    Void,
-}
-
-/// A number of requests and their time inside the service.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Tally {
-    pub(crate) count: u64,
-    micros: u64,
-}
-
-impl Tally {
-    pub(crate) fn time(self) -> Duration {
-        Duration::from_micros(self.micros)
-    }
-
-    fn zip(self, other: Self, f: fn(u64, u64) -> u64) -> Self {
-        Self { count: f(self.count, other.count), micros: f(self.micros, other.micros) }
-    }
-}
+use crate::adaptive::{Ending, Sample, Samples};
+use crate::scheduler::{Grant, RequestId, SideTable, Time};
 
 /// Counters that only grow, and wrap.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Timings {
-    pub(crate) responded: Tally,
-    pub(crate) overloaded: Tally,
-    pub(crate) unanswered: Tally,
-    /// Of the responses' latencies in microseconds.
-    logs: u64,
-    squared_logs: u64,
+    pub(crate) responses: u64,
+    pub(crate) response_micros: u64,
+    pub(crate) overloaded: u64,
+    samples: u64,
 }
 
 impl Timings {
     pub(crate) fn since(self, earlier: Self) -> Self {
-        self.zip(earlier, u64::wrapping_sub)
-    }
-
-    pub(crate) fn plus(self, more: Self) -> Self {
-        self.zip(more, u64::wrapping_add)
-    }
-
-    fn zip(self, other: Self, f: fn(u64, u64) -> u64) -> Self {
         Self {
-            responded: self.responded.zip(other.responded, f),
-            overloaded: self.overloaded.zip(other.overloaded, f),
-            unanswered: self.unanswered.zip(other.unanswered, f),
-            logs: f(self.logs, other.logs),
-            squared_logs: f(self.squared_logs, other.squared_logs),
-        }
-    }
-
-    /// Every request, however it ended.
-    pub(crate) fn all(&self) -> Tally {
-        self.responded
-            .zip(self.overloaded, u64::wrapping_add)
-            .zip(self.unanswered, u64::wrapping_add)
-    }
-
-    /// The mean of the logarithms of the responses' latencies.
-    pub(crate) fn log_mean(&self) -> f64 {
-        self.logs as f64 / LOG_STEPS / self.responded.count.max(1) as f64
-    }
-
-    /// The standard error of that mean.
-    pub(crate) fn log_error(&self) -> f64 {
-        let count = self.responded.count.max(1) as f64;
-        let mean_square = self.squared_logs as f64 / LOG_STEPS.powi(2) / count;
-        ((mean_square - self.log_mean().powi(2)).max(0.0) / count).sqrt()
-    }
-
-    fn of_one(ending: Ending, latency: Duration) -> Self {
-        let tally = Tally { count: 1, micros: latency.as_micros().max(1) as u64 };
-        match ending {
-            Ending::Responded => {
-                let log = ((tally.micros as f64).ln() * LOG_STEPS) as u64;
-                Self { responded: tally, logs: log, squared_logs: log * log, ..Self::default() }
-            }
-            Ending::Overloaded => Self { overloaded: tally, ..Self::default() },
-            Ending::Unanswered => Self { unanswered: tally, ..Self::default() },
-            Ending::Void => Self::default(),
+            responses: self.responses.wrapping_sub(earlier.responses),
+            response_micros: self.response_micros.wrapping_sub(earlier.response_micros),
+            overloaded: self.overloaded.wrapping_sub(earlier.overloaded),
+            samples: self.samples.wrapping_sub(earlier.samples),
         }
     }
 }
 
-/// Invariant: a request's start is removed before its permit is released.
-#[derive(Default)]
+/// Invariant: a request's grant is removed before its permit is released.
 pub(super) struct LatencyRecorder {
-    readers: usize,
-    started: SideTable<Time>,
+    /// The wall-clock time that is `Time::ZERO`.
+    origin: Duration,
+    controllers: usize,
+    is_wanted_by_policy: bool,
+    running: SideTable<Grant>,
     timings: Timings,
+    /// The latest, oldest first.
+    samples: VecDeque<Sample>,
 }
 
 impl LatencyRecorder {
-    pub(super) fn add_reader(&mut self) {
-        self.readers += 1;
+    pub(super) fn new(origin: Duration) -> Self {
+        Self {
+            origin,
+            controllers: 0,
+            is_wanted_by_policy: false,
+            running: SideTable::default(),
+            timings: Timings::default(),
+            samples: VecDeque::new(),
+        }
     }
 
-    pub(super) fn remove_reader(&mut self) {
-        self.readers -= 1;
+    pub(super) fn add_controller(&mut self) {
+        self.controllers += 1;
+    }
+
+    pub(super) fn remove_controller(&mut self) {
+        self.controllers -= 1;
+    }
+
+    pub(super) fn set_wanted_by_policy(&mut self, is_wanted: bool) {
+        self.is_wanted_by_policy = is_wanted;
     }
 
     #[inline]
     pub(super) fn is_on(&self) -> bool {
-        self.readers > 0
+        self.controllers > 0 || self.is_wanted_by_policy
     }
 
     #[inline]
     pub(super) fn is_timing(&self, id: RequestId) -> bool {
-        self.started.get(id).is_some()
+        self.running.get(id).is_some()
     }
 
-    pub(super) fn start(&mut self, id: RequestId, now: Time) {
-        let stale = self.started.insert(id, now);
+    pub(super) fn wall_clock(&self, time: Time) -> Duration {
+        self.origin + time.since(Time::ZERO)
+    }
+
+    pub(super) fn start(&mut self, id: RequestId, grant: Grant) {
+        let stale = self.running.insert(id, grant);
         debug_assert!(stale.is_none());
     }
 
+    /// Returns the request's latency, if it was being timed.
     #[inline]
-    pub(super) fn stop(&mut self, id: RequestId, ending: Ending, now: Time) {
-        if let Some(start) = self.started.take(id) {
-            self.timings = self.timings.plus(Timings::of_one(ending, now.since(start)));
+    pub(super) fn stop(&mut self, id: RequestId, ending: Ending, now: Time) -> Option<Duration> {
+        let grant = self.running.take(id)?;
+        Some(self.record(grant, ending, now))
+    }
+
+    #[inline(never)]
+    fn record(&mut self, grant: Grant, ending: Ending, now: Time) -> Duration {
+        let (Grant { at, kind, in_flight, was_full }, timings) = (grant, &mut self.timings);
+        let latency = now.since(at);
+        if ending == Ending::Responded {
+            let micros = latency.as_micros().max(1) as u64;
+            timings.responses = timings.responses.wrapping_add(1);
+            timings.response_micros = timings.response_micros.wrapping_add(micros);
         }
+        timings.overloaded = timings.overloaded.wrapping_add((ending == Ending::Overloaded).into());
+        timings.samples = timings.samples.wrapping_add(1);
+        if self.samples.len() == Samples::MAX {
+            self.samples.pop_front();
+        }
+        let start = self.wall_clock(at).as_secs_f64();
+        let sample = Sample { start, latency: latency.as_secs_f32(), kind, in_flight, was_full, ending };
+        self.samples.push_back(sample);
+        latency
     }
 
     pub(super) fn timings(&self) -> Timings {
         self.timings
+    }
+
+    /// The latest of the samples since the counters stood at `earlier`.
+    pub(super) fn samples_since(&self, earlier: Timings) -> Samples {
+        let new = self.timings.since(earlier).samples.min(self.samples.len() as u64) as usize;
+        self.samples.range(self.samples.len() - new..).copied().collect()
     }
 }

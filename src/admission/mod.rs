@@ -1,6 +1,8 @@
 //! The handle that users hold, and the async shell around each partition's scheduler.
 
 mod acquire;
+mod blocking;
+mod ceiling;
 mod feed;
 mod handle;
 mod latency;
@@ -12,6 +14,7 @@ mod registry;
 mod request;
 mod routes;
 mod snapshot;
+mod state;
 mod sync;
 mod timer;
 mod waiters;
@@ -25,6 +28,7 @@ use tokio::sync::watch;
 
 pub use self::acquire::Acquire;
 pub(crate) use self::acquire::Pending;
+pub(crate) use self::blocking::Prelude;
 use self::feed::{Feed, Watcher};
 pub(crate) use self::handle::{Levels, PartitionHandle};
 pub(crate) use self::latency::Timings;
@@ -71,7 +75,22 @@ struct Shared {
 }
 
 impl Admission {
-    /// An admission whose ceiling is the policy's static capacity. It needs no runtime yet.
+    /// An admission that needs no numbers. It limits nothing while the service is healthy. Under
+    /// overload it finds the ceiling with the best goodput, and shares that fairly. It needs no runtime
+    /// yet, and there is no task to spawn. To add tiers or other settings, start from [`Policy::auto`].
+    ///
+    /// ```
+    /// use tower_fair_admission::{Admission, Ticket};
+    ///
+    /// let admission = Admission::auto();
+    /// let permit = admission.try_acquire(Ticket::new("acme"))?;
+    /// # Ok::<(), tower_fair_admission::Rejection>(())
+    /// ```
+    pub fn auto() -> Self {
+        Self::new(Policy::auto().build().expect("the preset is a valid policy"))
+    }
+
+    /// An admission that follows the policy, and no feed. It needs no runtime yet.
     ///
     /// Its metrics are registered now, so install the `metrics` recorder first.
     pub fn new(policy: Policy) -> Self {

@@ -12,24 +12,26 @@ use std::task::{Poll, Waker};
 use tokio::runtime;
 use tokio::time::Instant;
 
-use super::feed::{Feed, Following, Watcher};
-use super::latency::{Ending, LatencyRecorder};
+use super::blocking::BlockingDetector;
+use super::feed::{Feed, Watcher};
+use super::state::State;
 use super::sync::{self, Mutex, MutexGuard};
-use super::timer::{Timed, Timers};
-use super::waiters::{DrainKey, Taken, Waiters};
-use crate::decision::Decision;
+use super::timer::Timed;
+use super::waiters::{DrainKey, Taken};
+use crate::adaptive::Ending;
 use crate::name::Name;
 use crate::policy::{Limits, Rules};
 use crate::rejection::{Reason, Rejection, Verdict};
 use crate::scheduler::{
-    Admitted, Dismissal, Events, Holder, Occupancy, Outcome, RequestId, RequestRef, Scheduler, Time,
+    Admitted, CeilingChange, Dismissal, Events, Holder, Occupancy, Outcome, RequestId, RequestRef, Scheduler, Time,
 };
-use crate::telemetry::{NamedSeries, PartitionSeries, log};
+use crate::telemetry::{PartitionSeries, log};
 use crate::ticket::Ticket;
 
 pub(super) struct Partition {
     pub(super) name: Arc<Name>,
     pub(super) series: PartitionSeries,
+    pub(super) blocking: BlockingDetector,
     /// The instant that is `Time::ZERO`.
     origin: Instant,
     state: Mutex<State>,
@@ -38,18 +40,6 @@ pub(super) struct Partition {
     this: Weak<Self>,
     /// Waiting requests need revisions even after the last `Admission` is gone.
     _watcher: Option<Arc<Watcher>>,
-}
-
-pub(super) struct State {
-    pub(super) scheduler: Scheduler,
-    pub(super) latency: LatencyRecorder,
-    pub(super) following: Following,
-    /// The latest decision, while a controller runs.
-    pub(super) decision: Option<Decision>,
-    waiters: Waiters,
-    timers: Timers,
-    /// It is set once a new policy has labels that differ from the first one's.
-    relabelled: Option<Arc<NamedSeries>>,
 }
 
 /// How a running request lets go.
@@ -68,19 +58,13 @@ impl Partition {
         watcher: Option<Arc<Watcher>>,
     ) -> Arc<Self> {
         let seed = RandomState::new().hash_one(());
-        let state = State {
-            scheduler: Scheduler::new(rules.clone(), limits.clone(), seed),
-            latency: LatencyRecorder::default(),
-            following: Following::default(),
-            decision: None,
-            waiters: Waiters::default(),
-            timers: Timers::default(),
-            relabelled: None,
-        };
+        let (scheduler, origin) = (Scheduler::new(rules.clone(), limits.clone(), seed), sync::now());
+        let state = State::new(scheduler, sync::wall_clock(origin));
         Arc::new_cyclic(|this| Self {
             name: Arc::new(name.clone()),
             series: PartitionSeries::new(rules, name),
-            origin: sync::now(),
+            origin,
+            blocking: BlockingDetector::new(limits.yield_before_call),
             state: Mutex::new(state),
             has_had_idle_timeout: AtomicBool::new(limits.has_idle_timeout()),
             this: this.clone(),
@@ -114,7 +98,7 @@ impl Partition {
     pub(super) fn operate<R>(&self, operation: impl FnOnce(&mut State, &mut Events) -> R) -> R {
         let now = self.now();
         self.locked(|state, events| {
-            state.scheduler.tick(now, events);
+            state.tick(now, events);
             operation(state, events)
         })
     }
@@ -135,7 +119,7 @@ impl Partition {
     fn unlock(&self, mut state: MutexGuard<'_, State>, events: &Events) {
         state.scheduler.trim();
         let is_ordinary = !state.waiters.is_drain_awaited()
-            && !state.timers.would_miss(state.scheduler.next_deadline())
+            && !state.timers.would_miss(state.next_deadline())
             && state.relabelled.is_none();
         let Some(few) = events.as_few().filter(|_| is_ordinary) else {
             return self.unlock_fully(state, events);
@@ -150,7 +134,7 @@ impl Partition {
 
     #[inline(never)]
     fn unlock_fully(&self, mut state: MutexGuard<'_, State>, events: &Events) {
-        let State { scheduler, waiters, timers, relabelled, .. } = &mut *state;
+        let State { scheduler, waiters, .. } = &mut *state;
         let mut requests = events.iter().filter_map(|event| Some(waiters.take(event.wake?)));
         // The first is kept apart, so that an operation that wakes one request allocates nothing.
         let (first, mut others) = (requests.next(), requests.collect::<Vec<_>>());
@@ -161,11 +145,17 @@ impl Partition {
                 others.extend(waiters.take_draining());
             }
         }
-        let (arms, relabelled) = (timers.arm(scheduler.next_deadline()), relabelled.clone());
+        let deadline = state.next_deadline();
+        let (arms, relabelled) = (state.timers.arm(deadline), state.relabelled.clone());
         drop(state);
 
         events.iter().for_each(|event| self.series.record(event, relabelled.as_deref()));
         events.warnings().for_each(|warning| log::warning(&self.name, warning));
+        if let Some(CeilingChange { decision, capacity, ceiling }) = events.ceiling_change() {
+            self.series.record_decision(decision);
+            self.series.set_ceiling(capacity, ceiling);
+            log::ceiling_changed(&self.name, ceiling);
+        }
         first.into_iter().chain(others).for_each(Taken::wake);
         arms.into_iter().for_each(|arm| arm.finish(&self.this));
     }
@@ -204,10 +194,10 @@ impl Partition {
         request: RequestRef,
         events: &mut Events,
     ) -> Option<bool> {
-        let Admitted { preemptible, event } = state.scheduler.collect(request.id)?;
+        let Admitted { preemptible, waited_seconds, event } = state.scheduler.collect(request.id)?;
         events.push(event.kind, event.labels);
         if state.latency.is_on() {
-            state.latency.start(request.id, self.now());
+            state.latency.start(request.id, state.scheduler.grant_of(request.id, waited_seconds));
         }
         Some(preemptible)
     }
@@ -285,10 +275,11 @@ impl Partition {
 
     #[inline(never)]
     pub(super) fn release(&self, id: RequestId, Release { holder, outcome, ending }: Release) {
-        let _old = self.operate(|State { scheduler, latency, waiters, .. }, events| {
+        let _old = self.operate(|state, events| {
             if let Some(ending) = ending {
-                latency.stop(id, ending, scheduler.now());
+                state.end_latency(id, ending);
             }
+            let State { scheduler, waiters, .. } = state;
             if outcome != Outcome::Unsettled {
                 scheduler.conclude(id, outcome, events);
             }
@@ -305,19 +296,19 @@ impl Partition {
 
     /// Notes that the response has begun or gone on. Returns whether the request still has its slot.
     pub(super) fn progress(&self, id: RequestId, ends_latency: bool) -> bool {
-        self.locked(|State { scheduler, latency, timers, .. }, events| {
-            let (is_timed, can_go_idle) =
-                (ends_latency && latency.is_timing(id), scheduler.limits().has_idle_timeout());
+        self.locked(|state, events| {
+            let is_timed = ends_latency && state.latency.is_timing(id);
+            let can_go_idle = state.scheduler.limits().has_idle_timeout();
             if is_timed || can_go_idle {
-                scheduler.tick(self.now(), events);
+                state.tick(self.now(), events);
             }
             if is_timed {
-                latency.stop(id, Ending::Responded, scheduler.now());
+                state.end_latency(id, Ending::Responded);
             }
-            if can_go_idle && !timers.are_running() {
-                timers.add_current_runtime();
+            if can_go_idle && !state.timers.are_running() {
+                state.timers.add_current_runtime();
             }
-            scheduler.progress(id)
+            state.scheduler.progress(id)
         })
     }
 
@@ -343,13 +334,16 @@ impl Partition {
     /// The caller must then `follow` the feed, which puts any new capacity to use.
     pub(super) fn reconfigure(&self, rules: &Arc<Rules>, limits: &Limits) {
         self.has_had_idle_timeout.fetch_or(limits.has_idle_timeout(), Relaxed);
+        self.blocking.switch(limits.yield_before_call);
         let relabelled = self.series.relabel(rules).map(Arc::new);
         let (_old_series, (_old_rules, mut progress)) = self.locked(|state, _| {
             if limits.has_idle_timeout() {
                 state.timers.add_current_runtime();
             }
             let old_series = std::mem::replace(&mut state.relabelled, relabelled);
-            (old_series, state.scheduler.reconfigure(rules.clone(), limits.clone(), self.now()))
+            let old_rules = state.scheduler.reconfigure(rules.clone(), limits.clone(), self.now());
+            state.follow_policy();
+            (old_series, old_rules)
         });
         self.in_steps(|scheduler, events| scheduler.reconfigure_step(&mut progress, events));
     }
@@ -358,10 +352,10 @@ impl Partition {
     pub(super) fn follow(&self, feed: Option<&Feed>) {
         let now = sync::now();
         let (before, after, capacity, old_ceiling, ceiling) = self.operate(|state, events| {
-            let (scheduler, before) = (&mut state.scheduler, state.following);
-            let (after, old_ceiling) = (before.update(feed, &self.name, now), scheduler.ceiling());
-            state.following = after;
-            scheduler.set_adaptive_ceiling(after.ceiling(scheduler.limits().fallback), events);
+            let (before, old_ceiling) = (state.following, state.scheduler.ceiling());
+            state.following = before.update(feed, &self.name, now);
+            state.apply_ceilings(events);
+            let (scheduler, after) = (&state.scheduler, state.following);
             (before, after, scheduler.limits().capacity, old_ceiling, scheduler.ceiling())
         });
         self.catch_up();
@@ -412,7 +406,7 @@ impl Drop for AwaitingDrain<'_> {
 impl Timed for Partition {
     fn on_timer(&self, runtime: runtime::Id, waker: &Waker) -> Option<Instant> {
         let (wake_at, _old) = self.operate(|state, _| {
-            let deadline = state.scheduler.next_deadline();
+            let deadline = state.next_deadline();
             let wake_at = self.origin.checked_add(deadline.since(Time::ZERO));
             let wake_at = wake_at.filter(|_| deadline != Time::NEVER);
             (wake_at, state.timers.reschedule(runtime, deadline, waker))

@@ -3,10 +3,13 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
-use super::latency::Ending;
-use super::partition::{Partition, State};
+use super::blocking::Prelude;
+use super::partition::Partition;
 use super::request::{Phase, Progress, RequestHandle};
+use super::state::State;
+use crate::adaptive::Ending;
 use crate::rejection::Rejection;
 use crate::scheduler::{Events, Outcome, RequestId, RequestRef};
 
@@ -145,22 +148,57 @@ impl Permit {
         Self { handle: self.handle.take() }
     }
 
-    /// From now on, dropping the permit without `progress` or `finish` means that no answer came.
+    /// Says that the work may be cancelled. From now on, dropping the permit before
+    /// [`progress`](Self::progress) or [`settle`](Self::settle) means that the client has hung up, where it
+    /// would otherwise count as an answer. [`adaptive`](crate::PolicyBuilder::adaptive) and
+    /// [`deadline_aware`](crate::PolicyBuilder::deadline_aware) learn from that. The layers do this for you.
+    ///
+    /// ```
+    /// # async fn run(mut permit: tower_fair_admission::Permit, work: impl Future<Output = ()>) {
+    /// permit.expect_progress();
+    /// work.await;
+    /// permit.progress();
+    /// # }
+    /// ```
     #[inline]
-    pub(crate) fn begin_work(&mut self) {
+    pub fn expect_progress(&mut self) {
         self.enter(Phase::Unanswered);
+    }
+
+    /// What the request should do before it calls the inner service.
+    #[inline]
+    pub(crate) fn prelude(&self) -> Prelude {
+        self.handle.as_ref().map_or(Prelude::Nothing, |handle| handle.partition.blocking.prelude())
+    }
+
+    /// Reports how long the handler ran before it first awaited or ended.
+    pub(crate) fn report_first_poll(&self, busy: Duration) {
+        self.handle.iter().for_each(|handle| handle.partition.blocking.observe(busy));
+    }
+
+    /// Ends the latency as a response's status says. The default rule applies only under `adaptive`.
+    #[cfg(feature = "http")]
+    pub(crate) fn classify(&self, ending: Ending, is_default_rule: bool) {
+        self.meter().report(|state, id, _| {
+            if state.scheduler.limits().adaptive || !is_default_rule {
+                state.end_latency(id, ending);
+            }
+        });
     }
 
     /// Frees the slot after an answer.
     #[inline]
     pub(crate) fn finish(&mut self) {
         self.enter(Phase::Answered);
-        self.abandon();
+        self.handle = None;
     }
 
-    /// Frees the slot, as dropping the permit would.
+    /// Frees the slot after an error. A request that never reached the service is refunded.
     #[inline]
-    pub(crate) fn abandon(&mut self) {
+    pub(crate) fn fail(&mut self) {
+        if self.handle.as_ref().is_some_and(|handle| handle.phase == Phase::Unanswered) {
+            self.enter(Phase::Failed);
+        }
         self.handle = None;
     }
 
@@ -209,7 +247,7 @@ impl Meter {
     /// As [`Permit::refund`], but the slot stays held.
     pub fn refund(&self) {
         self.report(|state, id, events| {
-            state.latency.stop(id, Ending::Void, state.scheduler.now());
+            state.end_latency(id, Ending::Void);
             state.scheduler.conclude(id, Outcome::Refunded, events);
         });
     }
@@ -221,7 +259,7 @@ impl Meter {
     /// and before any refund; and only for faults that a tenant cannot cause on purpose.
     pub fn overloaded(&self) {
         self.report(|state, id, _| {
-            state.latency.stop(id, Ending::Overloaded, state.scheduler.now())
+            state.end_latency(id, Ending::Overloaded)
         });
     }
 

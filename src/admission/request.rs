@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::task::{Poll, Waker, ready};
 
-use super::latency::Ending;
 use super::partition::{Partition, Release};
+use crate::adaptive::Ending;
 use crate::rejection::Rejection;
 use crate::scheduler::{Holder, Outcome, RequestRef};
 
@@ -28,8 +28,10 @@ pub(super) enum Phase {
     Uncollected,
     /// It has its slot, and counts as having done no work. Letting go refunds it.
     Unused,
-    /// Letting go frees the slot, and tells a controller that no answer came.
+    /// Letting go frees the slot, and means that the client has hung up.
     Unanswered,
+    /// Letting go frees the slot after an error of the service.
+    Failed,
     /// Letting go frees the slot, and counts as the answer.
     Answered,
     /// This is a guard's handle. Letting go frees the slot if the permit is gone.
@@ -99,7 +101,8 @@ impl Drop for RequestHandle {
         match self.phase {
             Phase::Uncollected => self.partition.cancel(self.request.id),
             Phase::Unused => self.release(Outcome::Refunded, Ending::Void),
-            Phase::Unanswered => self.release(Outcome::Unsettled, Ending::Unanswered),
+            Phase::Unanswered => self.release(Outcome::Unsettled, Ending::HungUp),
+            Phase::Failed => self.release(Outcome::Unsettled, Ending::Failed),
             Phase::Answered => self.release(Outcome::Unsettled, Ending::Responded),
             Phase::Guarded => {
                 let release =

@@ -40,7 +40,7 @@ impl Admission {
     ) -> Result<ControlLoop<C>, PolicyError> {
         let partition = partition.as_ref().to_owned();
         let handle = self.handle(&partition)?.into_controller();
-        let timings = handle.read().map(|(_, timings)| timings).unwrap_or_default();
+        let timings = handle.read(Timings::default()).map(|(_, timings, _)| timings).unwrap_or_default();
         let mut stepper = Stepper {
             partition,
             controller,
@@ -112,11 +112,12 @@ struct Stepper<C> {
 impl<C: Controller> Stepper<C> {
     /// Returns the time until the next step, or `None` if the partition is gone.
     fn step(&mut self) -> Option<Duration> {
-        let (now, (levels, timings)) = (Instant::now(), self.handle.read()?);
+        let (now, (levels, timings, samples)) = (Instant::now(), self.handle.read(self.timings)?);
         let seen = Observation {
             now,
             elapsed: now - self.stepped,
             levels,
+            samples,
             timings: timings.since(self.timings),
         };
         (self.stepped, self.timings) = (now, timings);

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::adaptive::Samples;
 use crate::admission::{Levels, Timings};
 use crate::decision::Decision;
 
@@ -56,6 +57,7 @@ pub struct Observation {
     pub(super) elapsed: Duration,
     pub(super) levels: Levels,
     pub(super) timings: Timings,
+    pub(super) samples: Samples,
 }
 
 impl Observation {
@@ -82,17 +84,17 @@ impl Observation {
     /// Responses that began, whatever their status. Left out are an `Err` of the inner service, and
     /// requests that were given up, refunded or marked as overloaded.
     pub fn responses(&self) -> u64 {
-        self.timings.responded.count
+        self.timings.responses
     }
 
     /// Their mean time from admission to the first frame, if there were any.
     pub fn mean_latency(&self) -> Option<Duration> {
-        let responded = self.timings.responded;
-        (responded.count > 0).then(|| responded.time().div_f64(responded.count as f64))
+        let Timings { responses, response_micros, .. } = self.timings;
+        (responses > 0).then(|| Duration::from_micros(response_micros).div_f64(responses as f64))
     }
 
     /// Requests that were marked with [`Meter::overloaded`](crate::Meter::overloaded).
     pub fn overloaded(&self) -> u64 {
-        self.timings.overloaded.count
+        self.timings.overloaded
     }
 }

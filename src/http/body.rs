@@ -5,10 +5,12 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use http::StatusCode;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tower::BoxError;
 
+use super::ResponseKind;
 use crate::admission::{Permit, Progress};
 
 pin_project! {
@@ -24,14 +26,15 @@ pin_project! {
 pin_project! {
     #[project = KindProjection]
     enum Kind<B> {
-        Inner { #[pin] body: B, permit: Option<Permit>, has_waker: bool },
+        Inner { #[pin] body: B, permit: Option<Permit>, has_waker: bool, reads_trailers: bool },
         Fixed { data: Bytes },
     }
 }
 
 impl<B> ResponseBody<B> {
-    pub(crate) fn inner(body: B, permit: Option<Permit>) -> Self {
-        Self { kind: Kind::Inner { body, permit, has_waker: false } }
+    /// `reads_trailers` says to classify the response by a gRPC status in its trailers.
+    pub(crate) fn inner(body: B, permit: Option<Permit>, reads_trailers: bool) -> Self {
+        Self { kind: Kind::Inner { body, permit, has_waker: false, reads_trailers } }
     }
 
     pub(crate) fn fixed(data: Bytes) -> Self {
@@ -56,7 +59,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let mut kind = self.project().kind;
         match kind.as_mut().project() {
-            KindProjection::Inner { mut body, permit, has_waker } => {
+            KindProjection::Inner { mut body, permit, has_waker, reads_trailers } => {
                 let poll = body.as_mut().poll_frame(cx);
                 // A consumer need not poll again after trailers, or once `is_end_stream` is true.
                 let goes_on = matches!(&poll, Poll::Ready(Some(Ok(frame))) if frame.is_data())
@@ -79,9 +82,12 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
                 }
                 let frame = ready!(poll);
                 if let Some(mut ended) = permit.take_if(|_| !goes_on) {
-                    if !matches!(frame, Some(Err(_))) {
-                        ended.finish();
+                    let trailers = frame.iter().flatten().find_map(Frame::trailers_ref);
+                    let kind = trailers.map(|trailers| ResponseKind::of(StatusCode::OK, trailers));
+                    if let Some(ending) = kind.and_then(ResponseKind::ending).filter(|_| *reads_trailers) {
+                        ended.classify(ending, true);
                     }
+                    if matches!(frame, Some(Err(_))) { ended.fail() } else { ended.finish() }
                 }
                 Poll::Ready(frame.map(|frame| frame.map_err(Into::into)))
             }

@@ -12,7 +12,7 @@ use tower::Service;
 
 use super::grpc::Grpc;
 use super::layer::Options;
-use super::{Refund, ResponseBody, problem};
+use super::{Refund, ResponseBody, ResponseKind, problem};
 use crate::admission::Progress;
 use crate::layer::{Call, Failure, OnResult, Served};
 use crate::rejection::Rejection;
@@ -64,6 +64,12 @@ where
                 if take_refund_marker(&mut response, options) {
                     permit.meter().refund();
                 }
+                let rule = options.and_then(|options| options.classifier.as_deref());
+                let kind = rule.unwrap_or(&ResponseKind::of)(response.status(), response.headers());
+                if let Some(ending) = kind.ending() {
+                    permit.classify(ending, rule.is_none());
+                }
+                let reads_trailers = this.grpc.is_some() && rule.is_none();
                 let keep_slot = !*this.release_at_head && !response.body().is_end_stream();
                 let permit = if keep_slot {
                     permit.advance(Progress::Head);
@@ -72,7 +78,7 @@ where
                     permit.finish();
                     None
                 };
-                Ok(response.map(|body| ResponseBody::inner(body, permit)))
+                Ok(response.map(|body| ResponseBody::inner(body, permit, reads_trailers)))
             }
             Err(Failure::Rejected(rejection)) => Ok(reject(*rejection, *this.grpc, options)),
             Err(Failure::Inner(error)) => Err(error),

@@ -4,10 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{HeaderName, Response};
+use http::{HeaderMap, HeaderName, Response, StatusCode};
 use tower_layer::Layer;
 
-use super::HttpAdmission;
+use super::{HttpAdmission, ResponseKind};
 use crate::admission::Meter;
 use crate::layer::FairAdmissionLayer;
 use crate::rejection::Rejection;
@@ -60,9 +60,11 @@ pub struct HttpAdmissionLayer<E, H = ()> {
 }
 
 type Responder = dyn Fn(&Rejection, Response<Bytes>) -> Response<Bytes> + Send + Sync;
+type Classifier = dyn Fn(StatusCode, &HeaderMap) -> ResponseKind + Send + Sync;
 
 #[derive(Clone, Default)]
 pub(super) struct Options {
+    pub(super) classifier: Option<Arc<Classifier>>,
     pub(super) refund_header: Option<HeaderName>,
     pub(super) responder: Option<Arc<Responder>>,
 }
@@ -118,6 +120,28 @@ impl<E, H> HttpAdmissionLayer<E, H> {
         F: Fn(&Rejection, Response<Bytes>) -> Response<Bytes> + Send + Sync + 'static,
     {
         self.options().responder = Some(Arc::new(respond));
+        self
+    }
+
+    /// Decides what each response's status and headers tell the partition's controller. Without this,
+    /// [`ResponseKind::of`] decides under [`adaptive`](crate::PolicyBuilder::adaptive), and every response is
+    /// an answer otherwise.
+    ///
+    /// ```
+    /// # use tower_fair_admission::{Admission, ExtensionExtractor, FairAdmissionLayer};
+    /// use tower_fair_admission::ResponseKind;
+    ///
+    /// # let layer = FairAdmissionLayer::new(Admission::auto(), ExtensionExtractor::new());
+    /// let layer = layer.http().classify(|status, headers| match status.as_u16() {
+    ///     529 => ResponseKind::Overload,
+    ///     _ => ResponseKind::of(status, headers),
+    /// });
+    /// ```
+    pub fn classify<F>(mut self, classify: F) -> Self
+    where
+        F: Fn(StatusCode, &HeaderMap) -> ResponseKind + Send + Sync + 'static,
+    {
+        self.options().classifier = Some(Arc::new(classify));
         self
     }
 

@@ -1,6 +1,7 @@
 //! The layer for axum, tonic and hyper, where a rejection is a response.
 
 mod body;
+mod classify;
 mod extract;
 mod future;
 mod grpc;
@@ -9,6 +10,7 @@ mod problem;
 mod service;
 
 pub use self::body::ResponseBody;
+pub use self::classify::ResponseKind;
 pub use self::extract::{ExtensionExtractor, HeaderExtractor};
 pub use self::future::HttpResponseFuture;
 pub use self::layer::{HttpAdmissionLayer, Refund};

@@ -1,13 +1,14 @@
 //! One request's way through a layer: admission, the inner service's readiness, and its future.
 
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
+use tokio::time::Instant;
 use tower::Service;
 
 use super::{FairAdmissionLayer, OnResult};
-use crate::admission::{Pending, Permit};
+use crate::admission::{Pending, Permit, Prelude};
 use crate::rejection::Rejection;
 use crate::ticket::Ticket;
 
@@ -24,7 +25,7 @@ pin_project! {
 pin_project! {
     #[project = InnerProjection]
     enum Inner<S, Request, F> {
-        Uncalled { service: S, request: Option<Request> },
+        Uncalled { service: S, request: Option<Request>, has_yielded: bool },
         Called { #[pin] future: F },
         Done,
     }
@@ -60,7 +61,7 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
             None => layer.admission.refuse(),
         };
         Self {
-            inner: Inner::Uncalled { service, request: Some(request) },
+            inner: Inner::Uncalled { service, request: Some(request), has_yielded: false },
             pending,
             hook: layer.hook.clone(),
         }
@@ -91,28 +92,39 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
                     break 'result Err(Failure::Rejected(rejection));
                 }
             }
-            if let InnerProjection::Uncalled { service, request } = this.inner.as_mut().project() {
+            let mut called_at = None;
+            if let InnerProjection::Uncalled { service, request, has_yielded } = this.inner.as_mut().project() {
+                let prelude = permit.prelude();
+                if prelude == Prelude::YieldAndTime && !std::mem::replace(has_yielded, true) {
+                    // Unlike a plain wake-up, this waits until the runtime has looked at its sockets.
+                    ready!(pin!(tokio::task::yield_now()).poll(cx));
+                }
                 if let Err(error) = ready!(service.poll_ready(cx)) {
                     let result = Err(error);
                     this.hook.on_result(&result, permit);
                     break 'result result.map_err(Failure::Inner);
                 }
                 let mut request = request.take().expect(COMPLETED);
-                permit.begin_work();
+                permit.expect_progress();
                 prepare(&mut request, permit);
+                called_at = (prelude != Prelude::Nothing).then(Instant::now);
                 let future = service.call(request);
                 this.inner.set(Inner::Called { future });
             }
             let InnerProjection::Called { future } = this.inner.as_mut().project() else {
                 panic!("{COMPLETED}")
             };
-            let result = ready!(future.poll(cx));
+            let poll = future.poll(cx);
+            if let Some(start) = called_at {
+                permit.report_first_poll(start.elapsed());
+            }
+            let result = ready!(poll);
             this.hook.on_result(&result, permit);
             result.map_err(Failure::Inner)
         };
         this.inner.set(Inner::Done);
         if result.is_err() {
-            permit.abandon();
+            permit.fail();
         }
         Poll::Ready(result.map(|response| Served { response, permit }))
     }

@@ -63,6 +63,22 @@ impl Policy {
     pub fn builder() -> PolicyBuilder {
         PolicyBuilder::default()
     }
+
+    /// Starts a policy that needs no numbers. It is [`builder`](Self::builder) with other defaults:
+    /// [`adaptive`](PolicyBuilder::adaptive), [`deadline_aware`](PolicyBuilder::deadline_aware),
+    /// [`yield_before_call`](PolicyBuilder::yield_before_call) and
+    /// [`share_profiles`](PolicyBuilder::share_profiles) are on, and one tenant may use the whole queue
+    /// budget, since displacement protects the others. A capacity is an optional upper bound.
+    ///
+    /// ```
+    /// use tower_fair_admission::{Policy, TenantPolicy};
+    ///
+    /// let policy = Policy::auto().tier("pro", TenantPolicy::new().weight(10.0)).build()?;
+    /// # Ok::<(), tower_fair_admission::PolicyError>(())
+    /// ```
+    pub fn auto() -> PolicyBuilder {
+        PolicyBuilder { settings: PartitionPolicy::auto().settings, ..PolicyBuilder::default() }
+    }
 }
 
 impl fmt::Debug for Policy {

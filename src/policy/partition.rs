@@ -45,6 +45,11 @@ impl PartitionPolicy {
         Self { settings: Settings { capacity: Some(capacity), ..Settings::default() } }
     }
 
+    /// A partition with the defaults of [`Policy::auto`](super::Policy::auto), which finds its own ceiling.
+    pub fn auto() -> Self {
+        Self { settings: Settings { is_auto: true, ..Settings::default() } }
+    }
+
     settings_methods!();
 }
 
@@ -68,6 +73,12 @@ pub(super) struct Settings {
     pub(super) preemption: Option<Option<Class>>,
     pub(super) idle_timeout: Option<Duration>,
     pub(super) observe: Option<bool>,
+    pub(super) adaptive: Option<bool>,
+    pub(super) deadline_aware: Option<bool>,
+    pub(super) yield_before_call: Option<bool>,
+    pub(super) share_profiles: Option<bool>,
+    /// Whether the defaults are those of `Policy::auto`.
+    pub(super) is_auto: bool,
 }
 
 /// A partition's settings with every default filled in.
@@ -89,6 +100,10 @@ pub(crate) struct Limits {
     pub(crate) preemption: Option<Class>,
     pub(crate) idle_timeout: Duration,
     pub(crate) observe: bool,
+    pub(crate) adaptive: bool,
+    pub(crate) deadline_aware: bool,
+    pub(crate) yield_before_call: bool,
+    pub(crate) share_profiles: bool,
 }
 
 impl Limits {
@@ -147,13 +162,16 @@ impl Settings {
             from.class_starvation_threshold[class].or(from.starvation_threshold)
         };
         let observe = self.observe.or(base.observe).unwrap_or(false);
+        let is_auto = self.is_auto || base.is_auto;
+        let adaptive = self.adaptive.or(base.adaptive).unwrap_or(is_auto);
+        let capacity = self.capacity.or(base.capacity).or(adaptive.then_some(usize::MAX));
         Ok(Limits {
-            capacity: self.capacity.or(base.capacity).ok_or_else(no_capacity)?,
+            capacity: capacity.ok_or_else(no_capacity)?,
             queue_budget: self.queue_budget.or(base.queue_budget).unwrap_or(1024),
             max_queued_requests_per_tenant: self
                 .max_queued_requests_per_tenant
                 .or(base.max_queued_requests_per_tenant)
-                .unwrap_or(64),
+                .unwrap_or(if is_auto { usize::MAX } else { 64 }),
             queue_timeout: PerClass::from_fn(|class| {
                 timeout(self, class).or(timeout(base, class)).unwrap_or(Duration::from_secs(30))
             }),
@@ -182,6 +200,10 @@ impl Settings {
                 .filter(|_| !observe)
                 .unwrap_or(Duration::MAX),
             observe,
+            adaptive,
+            deadline_aware: self.deadline_aware.or(base.deadline_aware).unwrap_or(is_auto),
+            yield_before_call: self.yield_before_call.or(base.yield_before_call).unwrap_or(is_auto),
+            share_profiles: self.share_profiles.or(base.share_profiles).unwrap_or(is_auto),
         })
     }
 }

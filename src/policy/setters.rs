@@ -122,6 +122,38 @@ macro_rules! settings_methods {
             self.settings.observe = Some(observe);
             self
         }
+
+        /// Sets whether a partition finds its own ceiling from latency. It limits nothing until it
+        /// sees a queue in the backend, apart from brief probes. The ceiling in force is the least of
+        /// that, the feed's and the capacity, which may then be left out. Default: `false`.
+        pub fn adaptive(mut self, enabled: bool) -> Self {
+            self.settings.adaptive = Some(enabled);
+            self
+        }
+
+        /// Sets whether a waiting request is rejected with [`TimedOut`](crate::Reason::TimedOut) once it
+        /// could no longer be answered before its client gives up. That deadline is the ticket's
+        /// [`timeout`](crate::Ticket::timeout), or the age at which the same tenant's clients have
+        /// lately hung up. Default: `false`.
+        pub fn deadline_aware(mut self, enabled: bool) -> Self {
+            self.settings.deadline_aware = Some(enabled);
+            self
+        }
+
+        /// Sets whether the layers yield to the runtime before they call the inner service, so that
+        /// handlers that never await queue here and not in the runtime. It is skipped while handlers
+        /// await soon or are very short. Default: `false`.
+        pub fn yield_before_call(mut self, enabled: bool) -> Self {
+            self.settings.yield_before_call = Some(enabled);
+            self
+        }
+
+        /// Sets whether the profiles with requests waiting share slot time equally. Otherwise the
+        /// profile with the oldest request goes first. Default: `false`.
+        pub fn share_profiles(mut self, enabled: bool) -> Self {
+            self.settings.share_profiles = Some(enabled);
+            self
+        }
     };
 }
 

@@ -4,6 +4,7 @@ use arrayvec::ArrayVec;
 
 use super::ids::RequestId;
 use super::slots::Turn;
+use crate::decision::Decision;
 use crate::name::Name;
 use crate::rejection::Reason;
 use crate::ticket::Class;
@@ -13,7 +14,7 @@ use crate::ticket::Class;
 pub(crate) struct Events {
     latest: ArrayVec<Event, 4>,
     first_wake: Option<RequestId>,
-    /// It is set if there are more events, a second request to wake, or a warning.
+    /// It is set if there are more events, a second request to wake, or anything but an event.
     overflow: Option<Box<Overflow>>,
     wakes_several: bool,
 }
@@ -22,6 +23,7 @@ pub(crate) struct Events {
 struct Overflow {
     earlier: Vec<Event>,
     warnings: Vec<Warning>,
+    ceiling_change: Option<CeilingChange>,
 }
 
 impl Events {
@@ -56,6 +58,15 @@ impl Events {
         self.overflow.get_or_insert_default().warnings.push(warning);
     }
 
+    #[cold]
+    pub(crate) fn change_ceiling(&mut self, change: CeilingChange) {
+        self.overflow.get_or_insert_default().ceiling_change = Some(change);
+    }
+
+    pub(crate) fn ceiling_change(&self) -> Option<CeilingChange> {
+        self.overflow.as_ref()?.ceiling_change
+    }
+
     /// The events, if there are few, with no warning and at most one request to wake.
     #[inline]
     pub(crate) fn as_few(&self) -> Option<&[Event]> {
@@ -82,6 +93,14 @@ pub(crate) struct Event {
     pub(crate) labels: Labels,
     /// The request whose future has something new to see.
     pub(crate) wake: Option<RequestId>,
+}
+
+/// A new decision of the partition's own controller, and the ceiling in force after it.
+#[derive(Clone, Copy)]
+pub(crate) struct CeilingChange {
+    pub(crate) decision: Decision,
+    pub(crate) capacity: usize,
+    pub(crate) ceiling: usize,
 }
 
 /// The metric labels of a request, as positions in the policy in force.
@@ -153,6 +172,8 @@ pub(crate) enum Kind {
     },
     /// The ticket named a tier that the policy does not declare.
     UnknownTier,
+    /// It comes with the rejection of a request that could not have been answered in time.
+    RejectedEarly,
 }
 
 /// A likely mistake in the set-up. Each is reported once.

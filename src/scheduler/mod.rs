@@ -11,6 +11,7 @@ mod event;
 mod ids;
 #[cfg(test)]
 mod model;
+mod patience;
 mod queue;
 mod report;
 mod requests;
@@ -28,9 +29,10 @@ pub(crate) use self::clock::Time;
 use self::config::{Config, Resolved, TenantConfig};
 pub(crate) use self::config::{Throttle, WeightFactors};
 use self::dispatch::{Choice, Dispatch, Preemption};
-pub(crate) use self::event::{Claim, Event, Events, Kind, Labels, Warning};
+pub(crate) use self::event::{CeilingChange, Claim, Event, Events, Kind, Labels, Warning};
 pub(crate) use self::ids::RequestId;
 use self::ids::{LaneId, TenantId};
+use self::patience::Latency;
 use self::queue::{Exposure, NewEntry, Queue, TenantFlows};
 pub(crate) use self::report::{GroupReport, TenantReport};
 use self::report::{ShedDemand, describe};
@@ -61,7 +63,19 @@ pub(crate) struct Occupancy {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Admitted {
     pub(crate) preemptible: bool,
+    pub(crate) waited_seconds: f32,
     pub(crate) event: Event,
+}
+
+/// How a request came by its slot, for those who time it.
+#[derive(Clone, Copy)]
+pub(crate) struct Grant {
+    pub(crate) at: Time,
+    /// It is the same for requests of one tenant, lane and route.
+    pub(crate) kind: u32,
+    pub(crate) in_flight: u32,
+    /// Whether the ceiling was reached.
+    pub(crate) was_full: bool,
 }
 
 /// Where a ticket belongs. Working it out adds nothing to any table, so a rejection leaves no trace.
@@ -96,6 +110,9 @@ pub(crate) struct Scheduler {
     rejections: Rejections,
     shed: ShedDemand,
     retry: RetryAdvice,
+    /// Of all tenants' answers, under `deadline_aware`.
+    latency: Latency,
+    rejected_early: u64,
     closed: bool,
     /// Whether the last dispatch stopped at the end of a batch. The next tick goes on with it.
     is_mid_dispatch: bool,
@@ -104,15 +121,19 @@ pub(crate) struct Scheduler {
 impl Scheduler {
     /// `seed` keys the hashing of names, so it must be secret.
     pub(crate) fn new(rules: Arc<Rules>, limits: Limits, seed: u64) -> Self {
+        let mut queue = Queue::new(&rules, seed);
+        queue.share_profiles(limits.share_profiles);
         Self {
             clock: Clock::default(),
             slots: Slots::new(&limits),
             tenants: Tenants::new(seed),
             requests: Requests::new(),
-            queue: Queue::new(&rules, seed),
+            queue,
             rejections: Rejections::default(),
             shed: ShedDemand::default(),
             retry: RetryAdvice::new(seed),
+            latency: Latency::default(),
+            rejected_early: 0,
             config: Config::new(rules, limits),
             closed: false,
             is_mid_dispatch: false,
@@ -174,10 +195,18 @@ impl Scheduler {
                     self.requests.clear_deadline(id)
                 }
                 Stage::Running(_) => self.revoke(id, Reason::Idle, Outcome::Unsettled, out),
+                Stage::Waiting if self.requests[id].has_short_wait => self.reject_early(id, out),
                 _ => self.reject(id, Reason::TimedOut, out),
             }
         }
         self.dispatch(out);
+    }
+
+    fn reject_early(&mut self, id: RequestId, out: &mut Events) {
+        self.rejected_early += 1;
+        self.tenants.patience_mut(self.requests[id].tenant).rejected_early(self.clock.period());
+        out.push(Kind::RejectedEarly, self.labels_of(id));
+        self.reject(id, Reason::TimedOut, out);
     }
 
     // Arrival.
@@ -302,7 +331,9 @@ impl Scheduler {
         };
         let (lane, cost) = (arrival.lane, arrival.ticket.cost);
         let deadline = self.clock.now().plus(timeout);
-        NewRequest { tenant, lane, cost, arrival: self.clock.stamp_arrival(), deadline }
+        let route = arrival.ticket.route.as_ref().map_or(0, |name| self.tenants.hash(name).0 as u16);
+        let arrival = self.clock.stamp_arrival();
+        NewRequest { tenant, lane, cost, arrival, deadline, route, has_short_wait: false }
     }
 
     #[inline(never)]
@@ -432,7 +463,14 @@ impl Scheduler {
     fn enqueue(&mut self, arrival: &Arrival, out: &mut Events) -> RequestRef {
         debug_assert!(self.requests.oldest_deferred().is_none());
         let Arrival { ticket, ref config, lane, .. } = *arrival;
-        let new = self.accept(arrival, self.config.timeout(ticket, lane.class()));
+        let mut new = self.accept(arrival, self.config.timeout(ticket, lane.class()));
+        if self.limits().deadline_aware {
+            let (patience, now) = (&self.tenants[new.tenant].patience, self.clock.now());
+            let wait = patience.longest_wait(ticket.timeout, self.latency, self.clock.period());
+            if let Some(early) = wait.map(|wait| now.plus(wait)).filter(|&at| at < new.deadline) {
+                (new.deadline, new.has_short_wait) = (early, true);
+            }
+        }
         let NewRequest { tenant, cost: load, arrival, .. } = new;
         let request = self.requests.insert_waiting(new);
         self.tenants.enqueue(tenant, &self.clock);
@@ -553,7 +591,45 @@ impl Scheduler {
         self.tenants.usage_mut(tenant).count_admission(waited_seconds);
         let labels = self.labels(&self.tenants[tenant].config, lane);
         let event = Event { kind: Kind::Admitted { waited_seconds, cost }, labels, wake: None };
-        Some(Admitted { preemptible, event })
+        Some(Admitted { preemptible, waited_seconds, event })
+    }
+
+    /// Describes a request that has just been collected.
+    pub(crate) fn grant_of(&self, id: RequestId, waited_seconds: f32) -> Grant {
+        let Request { tenant, lane, route, arrival, .. } = self.requests[id];
+        let within_tenant = (u32::from(route) << 16 | lane.index() as u32).wrapping_mul(0x9e37_79b9);
+        let in_flight = self.slots.in_flight();
+        Grant {
+            at: arrival.plus(Duration::from_secs_f32(waited_seconds)),
+            kind: self.tenants.hash(&self.tenants[tenant].name).0 ^ within_tenant,
+            in_flight: in_flight as u32,
+            was_full: in_flight.saturating_add(self.slots.kept_free()) >= self.slots.ceiling(),
+        }
+    }
+
+    /// Learns from a running request whose response has begun after `latency` in the service.
+    pub(crate) fn answered(&mut self, id: RequestId, latency: Duration) {
+        if let Some((tenant, age)) = self.client_of(id) {
+            self.latency.observe(latency.as_secs_f32());
+            let patience = self.tenants.patience_mut(tenant);
+            patience.answered(latency.as_secs_f32(), age, self.clock.period());
+        }
+    }
+
+    /// Learns from a request whose client has given up.
+    pub(crate) fn hung_up(&mut self, id: RequestId) {
+        if let Some((tenant, age)) = self.client_of(id) {
+            self.tenants.patience_mut(tenant).hung_up(age, self.latency, self.clock.period());
+        }
+    }
+
+    /// The request's tenant and its age in seconds, if anything is to be learned from them.
+    #[inline]
+    fn client_of(&self, id: RequestId) -> Option<(TenantId, f32)> {
+        let Request { stage, tenant, arrival, .. } = self.requests[id];
+        let has_tenant = !matches!(stage, Stage::Rejected(_) | Stage::Revoked(_));
+        (self.limits().deadline_aware && has_tenant)
+            .then(|| (tenant, self.clock.now().seconds_since(arrival)))
     }
 
     /// Why a request that never ran was rejected, if it has been. The request is then gone.
@@ -570,6 +646,7 @@ impl Scheduler {
 
     /// The owner gives up a request whose slot or rejection it has not taken.
     pub(crate) fn cancel(&mut self, id: RequestId, out: &mut Events) {
+        self.hung_up(id);
         if let Some(from) = self.withdraw(id) {
             out.push(Kind::Cancelled { from }, self.labels_of(id));
         }
@@ -762,6 +839,7 @@ impl Scheduler {
         self.advance(now);
         self.enter_deferred();
         self.queue.declare_profiles(&rules);
+        self.queue.share_profiles(limits.share_profiles);
         self.slots.configure(&limits, self.slots.ceiling());
         let requests = (limits.idle_timeout != self.limits().idle_timeout).then(Cursor::default);
         (self.config.replace(rules, limits), Reconfiguration { requests, ..Default::default() })
@@ -946,6 +1024,11 @@ impl Scheduler {
     #[inline]
     pub(crate) fn occupancy(&self) -> Occupancy {
         Occupancy { in_flight: self.slots.in_flight(), queued: self.queue.len() }
+    }
+
+    /// How many requests have been rejected because they could not have been answered in time.
+    pub(crate) fn rejected_early(&self) -> u64 {
+        self.rejected_early
     }
 
     pub(crate) fn tracked_tenants(&self) -> usize {

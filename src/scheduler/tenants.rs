@@ -7,6 +7,7 @@ use std::ops::Index;
 use super::clock::{Clock, HALF_LIFE, Time};
 use super::config::TenantConfig;
 use super::ids::{TenantId, TenantKey};
+use super::patience::Patience;
 use super::queue::{Owner, TenantFlows};
 use super::stats::Usage;
 use super::store::{Cursor, Links, List, NameHash, Table};
@@ -24,6 +25,7 @@ pub(super) struct Tenant {
     pub(super) queued: u32,
     pub(super) in_flight: u32,
     pub(super) usage: Usage,
+    pub(super) patience: Patience,
     in_idle: Links<TenantKey>,
 }
 
@@ -109,6 +111,7 @@ impl Tenants {
             queued: 0,
             in_flight: 0,
             usage: Usage::default(),
+            patience: Patience::default(),
             in_idle: Links::NONE,
         };
         let id = self.table.insert(hash, tenant);
@@ -153,6 +156,10 @@ impl Tenants {
     #[inline]
     pub(super) fn usage_mut(&mut self, id: TenantId) -> &mut Usage {
         &mut self.table.items[id].usage
+    }
+
+    pub(super) fn patience_mut(&mut self, id: TenantId) -> &mut Patience {
+        &mut self.table.items[id].patience
     }
 
     /// Applies `change` to the tenant's counts, and keeps the idle list in step. It also marks the

@@ -61,6 +61,7 @@ macro_rules! define {
 define! {
     ADMITTED = "admitted_total", Count, "Requests that were given a permit.";
     REJECTED = "rejected_total", Count, "Requests that were rejected, by reason.";
+    REJECTED_EARLY = "rejected_early_total", Count, "Requests that were rejected because they could not be answered in time.";
     CANCELLED = "cancelled_total", Count, "Requests that were dropped before they had an outcome.";
     EXEMPT = "exempt_total", Count, "Requests that bypassed admission.";
     UNKNOWN_PARTITION = "unknown_partition_total", Count, "Tickets that named an undeclared partition.";

@@ -21,6 +21,7 @@ struct ClassSeries {
     idle: Counter,
     would_wait: Counter,
     would_refuse: Counter,
+    rejected_early: Counter,
     cancelled: Counter,
     displacements: Counter,
     promotions: Counter,
@@ -44,6 +45,7 @@ impl ClassSeries {
             idle: names::REVOKED.counter(because(Reason::Idle)),
             would_wait: names::OBSERVED.counter(scope.with(&[class, ("would", "wait")])),
             would_refuse: names::OBSERVED.counter(scope.with(&[class, ("would", "refuse")])),
+            rejected_early: names::REJECTED_EARLY.counter(labels()),
             cancelled: names::CANCELLED.counter(labels()),
             displacements: names::DISPLACEMENTS.counter(labels()),
             promotions: names::PROMOTIONS.counter(labels()),
@@ -141,6 +143,7 @@ impl PartitionSeries {
             }
             Kind::Observed { blocked: true } => class.would_refuse.increment(1),
             Kind::Observed { blocked: false } => class.would_wait.increment(1),
+            Kind::RejectedEarly => class.rejected_early.increment(1),
             Kind::UnknownTier => self.unknown_tier.increment(1),
         }
     }
@@ -154,8 +157,9 @@ impl PartitionSeries {
     }
 
     pub(crate) fn set_ceiling(&self, capacity: usize, ceiling: usize) {
-        contain(|| self.capacity.set(capacity as f64));
-        contain(|| self.ceiling.set(ceiling as f64));
+        let slots = |count: usize| if count == usize::MAX { f64::INFINITY } else { count as f64 };
+        contain(|| self.capacity.set(slots(capacity)));
+        contain(|| self.ceiling.set(slots(ceiling)));
     }
 
     /// These series exist only with a feed. Revisions are rare enough to look them up each time.

@@ -45,7 +45,8 @@ fn describe(partition: &Partition, draining: bool) -> PartitionSnapshot {
     partition.locked(|state, _| state.scheduler.enter_deferred());
     partition.in_steps(|scheduler, _| scheduler.forget_step() || scheduler.has_due_work());
     let (mut snapshot, rejections) = partition.locked(|state, _| {
-        let (scheduler, last) = (&mut state.scheduler, state.following.last);
+        let (decision, last) = (state.binding_decision(), state.following.last);
+        let scheduler = &mut state.scheduler;
         let snapshot = PartitionSnapshot {
             name: Name::clone(&partition.name),
             draining,
@@ -55,7 +56,8 @@ fn describe(partition: &Partition, draining: bool) -> PartitionSnapshot {
             feed_state: state.following.state,
             adaptive_ceiling: last.map(|last| last.ceiling),
             adaptive_ceiling_age: last.map(|last| sync::now().saturating_duration_since(last.at)),
-            decision: state.decision,
+            decision,
+            rejected_early: scheduler.rejected_early(),
             classes: scheduler.classes(),
             tracked_tenants: scheduler.tracked_tenants(),
             top_tenants: Vec::new(),

@@ -80,6 +80,7 @@ pub struct PartitionSnapshot {
     adaptive_ceiling: Option<usize>,
     adaptive_ceiling_age: Option<Duration>,
     decision: Option<Decision>,
+    rejected_early: u64,
     classes: PerClass<Occupancy>,
     tracked_tenants: usize,
     top_tenants: Vec<TenantSnapshot>,
@@ -101,12 +102,12 @@ impl PartitionSnapshot {
         self.observing
     }
 
-    /// The static capacity.
+    /// The static capacity. It is `usize::MAX` if there is none.
     pub fn capacity(&self) -> usize {
         self.capacity
     }
 
-    /// The ceiling in force.
+    /// The ceiling in force. It is `usize::MAX` if there is none.
     pub fn ceiling(&self) -> usize {
         self.ceiling
     }
@@ -127,8 +128,16 @@ impl PartitionSnapshot {
     }
 
     /// What the partition's [controller](crate::capacity) last decided, and why, while one runs.
+    /// Under [`adaptive`](crate::PolicyBuilder::adaptive) it has no ceiling, and the reason `open`, while
+    /// nothing needs limiting.
     pub fn decision(&self) -> Option<Decision> {
         self.decision
+    }
+
+    /// How many requests have ever been rejected under [`deadline_aware`](crate::PolicyBuilder::deadline_aware),
+    /// because they could not have been answered before their clients gave up.
+    pub fn rejected_early(&self) -> u64 {
+        self.rejected_early
     }
 
     /// Requests that hold a slot.

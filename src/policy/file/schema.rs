@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::table::{ByClass, ByName};
-use super::values::{Spelled, Version};
+use super::values::{Preset, Spelled, Version};
 use crate::name::Name;
 use crate::policy::partition::Settings;
 use crate::policy::{
@@ -41,7 +41,7 @@ macro_rules! with_settings {
                 preemption: Option<Class>,
                 idle_timeout: Duration
             }
-            flags { displacement, observe }
+            flags { displacement, observe, adaptive, deadline_aware, yield_before_call, share_profiles }
             by_class {
                 class_queue_timeout: Duration,
                 class_starvation_threshold: Duration,
@@ -60,6 +60,8 @@ macro_rules! with_settings {
         #[serde(deny_unknown_fields, expecting = "a table")]
         pub(super) struct $name {
             $($before)*
+            #[serde(skip_serializing_if = "Option::is_none")]
+            preset: Value<Preset>,
             $(#[serde(skip_serializing_if = "Option::is_none")] $value: Value<$value_type>,)*
             $(#[serde(skip_serializing_if = "Option::is_none")] $flag: Option<bool>,)*
             $(#[serde(default, skip_serializing_if = "ByClass::is_empty")] $table: ByClass<$table_type>,)*
@@ -69,13 +71,13 @@ macro_rules! with_settings {
         impl $name {
             fn settings(&self) -> Settings {
                 Settings {
+                    is_auto: self.preset.is_some(),
                     $($value: plain(self.$value),)*
                     $($flag: self.$flag,)*
                     $($table: self.$table.per_class(),)*
                 }
             }
 
-            #[allow(clippy::needless_update, reason = "only one of the two tables has keys of its own")]
             fn of(limits: &Limits) -> Self {
                 let timeout = limits.queue_timeout[Class::Default];
                 let threshold = limits.starvation_threshold[Class::Default];
@@ -93,6 +95,11 @@ macro_rules! with_settings {
                     idle_timeout: Some(Spelled(limits.idle_timeout)),
                     displacement: Some(limits.displacement),
                     observe: Some(limits.observe),
+                    // They are written only when on, so that the first release can read the rest.
+                    adaptive: limits.adaptive.then_some(true),
+                    deadline_aware: limits.deadline_aware.then_some(true),
+                    yield_before_call: limits.yield_before_call.then_some(true),
+                    share_profiles: limits.share_profiles.then_some(true),
                     class_queue_timeout: ByClass::unlike(limits.queue_timeout, timeout),
                     class_starvation_threshold: ByClass::unlike(limits.starvation_threshold, threshold),
                     reserved_slots: ByClass::unlike(limits.reserved_slots, 0),

@@ -45,6 +45,20 @@ impl Spelling for Version {
     }
 }
 
+pub(super) struct Preset;
+
+impl Spelling for Preset {
+    const ALLOWED: &str = r#""auto""#;
+
+    fn from_word(word: &str) -> Option<Self> {
+        is_word(word, "auto").then_some(Self)
+    }
+
+    fn write<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str("auto")
+    }
+}
+
 impl Spelling for usize {
     const ALLOWED: &str = "a whole number, 0 or more, or \"unlimited\"";
 

@@ -55,6 +55,15 @@ impl Lane {
         }
     }
 
+    /// Whether it has a request that no cap holds back.
+    pub(super) fn is_ready(&self) -> bool {
+        !self.arrivals.is_empty()
+    }
+
+    pub(super) fn running(&self) -> u32 {
+        self.running
+    }
+
     #[inline]
     pub(super) fn start(&mut self) {
         self.running += 1;
@@ -151,6 +160,10 @@ impl Lanes {
         self.profiles[lane.profile()].label
     }
 
+    pub(super) fn has_profiles(&self) -> bool {
+        self.profiles.len() > 1
+    }
+
     pub(super) fn of_class(&self, class: Class) -> impl Iterator<Item = LaneId> + use<> {
         (0..self.profiles.len() as u32).map(move |profile| LaneId::new(profile, class))
     }
@@ -159,7 +172,7 @@ impl Lanes {
     #[inline]
     pub(super) fn oldest(&self, class: Class) -> Option<(Time, LaneId)> {
         let oldest_in = |lane: LaneId| Some((*self[lane].arrivals.front()?, lane));
-        if self.profiles.len() == 1 {
+        if !self.has_profiles() {
             return oldest_in(self.find(None, class));
         }
         self.of_class(class).filter_map(oldest_in).min_by_key(|&(arrival, _)| arrival)

@@ -1,12 +1,14 @@
 //! The requests that wait, the order in which they run, and what running ones are charged.
 //!
-//! The order within a class is: the profile with the oldest request ([`lanes`]), the group and tenant
+//! The order within a class is: the profile with the oldest request ([`lanes`]) or the least slot
+//! time ([`profile_shares`]), the group and tenant
 //! with the least service per weight ([`wfq`]), and then first in, first out.
 
 mod demand;
 mod displacement;
 mod flows;
 mod lanes;
+mod profile_shares;
 mod ranking;
 mod wfq;
 
@@ -15,6 +17,7 @@ use self::displacement::Displacement;
 use self::flows::{Flow, FlowId, Flows, Surroundings};
 pub(super) use self::flows::{Owner, TenantFlows};
 use self::lanes::Lanes;
+use self::profile_shares::ProfileShares;
 use self::ranking::{AccountId, Measure, Scope};
 use self::wfq::{Adjustment, ChargeContext, ContendedClock, Set, Start};
 use super::clock::Time;
@@ -90,6 +93,8 @@ pub(super) struct Queue {
     queued: usize,
     by_class: PerClass<usize>,
     lanes: Lanes,
+    /// It is `None` while profiles go oldest first.
+    profile_shares: Option<ProfileShares>,
     flows: Flows,
     clock: ContendedClock,
     /// No arrival time in any lane is later than this.
@@ -106,6 +111,7 @@ impl Queue {
             queued: 0,
             by_class: PerClass::default(),
             lanes: Lanes::new(rules, &mut flows.tree),
+            profile_shares: None,
             flows,
             clock: ContendedClock::new(rules.charge),
             latest: Time::ZERO,
@@ -122,6 +128,11 @@ impl Queue {
 
     pub(super) fn declare_profiles(&mut self, rules: &Rules) {
         self.lanes.declare(rules, &mut self.flows.tree);
+    }
+
+    pub(super) fn share_profiles(&mut self, is_on: bool) {
+        let shares = self.profile_shares.take().unwrap_or_default();
+        self.profile_shares = (is_on && self.lanes.has_profiles()).then_some(shares);
     }
 
     #[inline]
@@ -323,7 +334,10 @@ impl Queue {
     /// The class's next request in the ordinary order.
     #[inline]
     pub(super) fn offer(&mut self, class: Class) -> Option<Offer> {
-        let (waiting_since, lane) = self.lanes.oldest(class)?;
+        let (waiting_since, mut lane) = self.lanes.oldest(class)?;
+        if let Some(shares) = &mut self.profile_shares {
+            lane = shares.pick(&self.lanes, class, self.clock.context(0).now)?;
+        }
         Some(Offer { waiting_since, ..self.pick(lane, Set::All)? })
     }
 
@@ -357,6 +371,9 @@ impl Queue {
         let (context, entry) = (self.context(lane), &mut self.entries[id]);
         entry.start = self.flows.tree.start(entry.flow, entry.load, out_of_turn, &context);
         entry.started = context.now;
+        if let Some(shares) = &mut self.profile_shares {
+            shares.start(&self.lanes, lane, context.now);
+        }
         self.lanes[lane].start();
         if context.contended {
             // It counts as a typical request until its size is known.
@@ -428,6 +445,9 @@ impl Queue {
             (Charge::Cost, cost) => (cost.unwrap_or(0).into(), cost.unwrap_or(0) as i64 as f32),
         };
         self.flows.tree.finish(flow, change, work, start, &context);
+        if let Some(shares) = &mut self.profile_shares {
+            shares.sync(&self.lanes, lane, context.now);
+        }
         self.lanes[lane].finish(held);
         if context.contended {
             let size = self.rounds.finish(lane.class(), rough_work, self.flows.tree.len());

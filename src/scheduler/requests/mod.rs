@@ -65,6 +65,10 @@ pub(super) struct Request {
     pub(super) entry: Option<EntryId>,
     pub(super) turn: Turn,
     pub(super) preemptible: bool,
+    /// A hash of the ticket's route, or zero.
+    pub(super) route: u16,
+    /// Whether its wait ends early, to leave time for an answer.
+    pub(super) has_short_wait: bool,
     /// The group that a deferred request will be counted in.
     deferred_group: Option<Id<GroupChoice>>,
     deadline: Deadline,
@@ -108,6 +112,8 @@ pub(super) struct NewRequest {
     pub(super) cost: u64,
     pub(super) arrival: Time,
     pub(super) deadline: Time,
+    pub(super) route: u16,
+    pub(super) has_short_wait: bool,
 }
 
 /// How a request's known cost has changed.
@@ -168,7 +174,7 @@ impl Requests {
 
     #[inline]
     fn insert(&mut self, new: NewRequest, stage: Stage, preemptible: bool) -> RequestRef {
-        let NewRequest { tenant, lane, cost, arrival, deadline } = new;
+        let NewRequest { tenant, lane, cost, arrival, deadline, route, has_short_wait } = new;
         let id = self.items.insert(Request {
             stage,
             tenant,
@@ -178,6 +184,8 @@ impl Requests {
             entry: None,
             turn: Turn::Ordinary,
             preemptible,
+            route,
+            has_short_wait,
             deferred_group: None,
             deadline: Deadline::new(deadline),
         });
@@ -414,7 +422,7 @@ mod tests {
         let (mut requests, deadline) = (Requests::new(), Time::ZERO.plus(COLLECTION_GRACE));
         let (tenant, entry) = (Arena::default().insert(()), Arena::default().insert(()));
         let lane = LaneId::new(0, Class::Default);
-        let new = NewRequest { tenant, lane, cost: 5, arrival: Time::ZERO, deadline };
+        let new = NewRequest { tenant, lane, cost: 5, arrival: Time::ZERO, deadline, route: 0, has_short_wait: false };
         let request = requests.insert_deferred(new, false);
         assert_eq!((requests.due(deadline), requests.oldest_deferred()), (None, Some(request.id)));
 

@@ -1,0 +1,173 @@
+//! The requests that ended under one ceiling, and how two such trials compare.
+//!
+//! Latencies are compared kind by kind and quantile by quantile: a shift function (Doksum, "Empirical
+//! Probability Plots and Statistical Inference for Nonlinear Models in the Two-Sample Case", 1974).
+//! A change in the mix of quick and slow requests therefore shows nothing, and a queue shows in all.
+
+/// A kind with no more samples than this in either trial is pooled with the other rare ones.
+const RARE: usize = 3;
+/// Fewer matched quantiles than this say nothing.
+const LEAST_PAIRS: usize = 6;
+/// A tenth of the requests failing counts as latency 1.37 times as long.
+const FAILURE_WEIGHT: f64 = 3.0;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Answer {
+    pub(super) kind: u32,
+    pub(super) log_latency: f32,
+}
+
+/// Invariant: `answers` is sorted by kind, and then by latency.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Trial {
+    pub(super) answers: Vec<Answer>,
+    /// The part of the requests that failed, and the part of the time that those took.
+    pub(super) failed: f64,
+    pub(super) wasted: f64,
+    pub(super) count: usize,
+    /// The mean number in flight when a request began.
+    pub(super) in_flight: f64,
+    /// The part of the requests that found the ceiling reached.
+    pub(super) full: f64,
+    /// In seconds: the median of the answers' latencies.
+    pub(super) median: f64,
+}
+
+/// The logarithm of a ratio of latencies.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Shift {
+    pub(super) value: f64,
+    /// Its standard error, and the part of that which more samples in the later trial would remove.
+    pub(super) error: f64,
+    pub(super) own_error: f64,
+}
+
+impl Trial {
+    /// Whether there is no goodput left to lose.
+    pub(super) fn has_collapsed(&self) -> bool {
+        self.failed > 0.9 && self.wasted > 0.9
+    }
+
+    /// How much slower this trial was than `earlier`, or `None` if they have too little in common.
+    pub(super) fn shift_from(&self, earlier: &Self) -> Option<Shift> {
+        let mut pairs = Pairs::default();
+        let (mut ours, mut theirs) = (&self.answers[..], &earlier.answers[..]);
+        let mut rare = [Vec::new(), Vec::new()];
+        while let Some(kind) = ours.first().into_iter().chain(theirs.first()).map(|a| a.kind).min() {
+            let (own, other) = (take_kind(&mut ours, kind), take_kind(&mut theirs, kind));
+            if own.len().max(other.len()) <= RARE {
+                rare[0].extend(own);
+                rare[1].extend(other);
+            } else {
+                pairs.add(own, other);
+            }
+        }
+        for pool in &mut rare {
+            pool.sort_unstable_by(|a: &Answer, b| a.log_latency.total_cmp(&b.log_latency));
+        }
+        pairs.add(&rare[0], &rare[1]);
+
+        let (shift, [own, other]) = pairs.estimate()?;
+        let (own, other) = (own + self.failure_variance(), other + earlier.failure_variance());
+        Some(Shift {
+            value: shift + self.failure_penalty() - earlier.failure_penalty(),
+            error: (own + other).sqrt(),
+            own_error: own.sqrt(),
+        })
+    }
+
+    fn failure_penalty(&self) -> f64 {
+        -FAILURE_WEIGHT * (1.0 - self.failed.min(0.999)).ln()
+    }
+
+    fn failure_variance(&self) -> f64 {
+        FAILURE_WEIGHT.powi(2) * self.failed / (1.0 - self.failed.min(0.999)) / self.count as f64
+    }
+}
+
+fn take_kind<'a>(answers: &mut &'a [Answer], kind: u32) -> &'a [Answer] {
+    let (taken, rest) = answers.split_at(answers.partition_point(|answer| answer.kind == kind));
+    *answers = rest;
+    taken
+}
+
+/// The matched quantiles of two trials.
+#[derive(Default)]
+struct Pairs {
+    differences: Vec<f32>,
+    /// Estimates of the standard deviation from nearby quantiles, which a second mode does not inflate.
+    spreads: Vec<f32>,
+    counts: [usize; 2],
+}
+
+impl Pairs {
+    fn add(&mut self, own: &[Answer], other: &[Answer]) {
+        let pairs = own.len().min(other.len());
+        if pairs == 0 {
+            return;
+        }
+        let quantile = |answers: &[Answer], pair: usize| {
+            let doubled = (2 * pair + 1) * answers.len() / pairs;
+            let around = [(doubled - 1) / 2, doubled / 2].map(|index| answers[index].log_latency);
+            (around[0] + around[1]) / 2.0
+        };
+        self.differences.extend((0..pairs).map(|pair| quantile(own, pair) - quantile(other, pair)));
+        for (answers, count) in [own, other].into_iter().zip(&mut self.counts) {
+            // A kind that is mostly in one trial adds few pairs, and so little precision.
+            *count += answers.len().min(8 * pairs);
+            let width = answers.len().div_ceil(5);
+            // In a normal distribution, a quantile moves by about 2.8 deviations per unit of rank.
+            let scale = (answers.len() + 1) as f32 / width as f32 / 2.8;
+            let gap = |run: &[Answer]| (run[width].log_latency - run[0].log_latency) * scale;
+            self.spreads.extend(answers.windows(width + 1).map(gap));
+        }
+    }
+
+    /// The interquartile mean of the differences, and the variance that each trial adds to it.
+    fn estimate(mut self) -> Option<(f64, [f64; 2])> {
+        let count = self.differences.len();
+        if count < LEAST_PAIRS {
+            return None;
+        }
+        self.differences.sort_unstable_by(f32::total_cmp);
+        let middle = &self.differences[count / 4..count - count / 4];
+        let mean = middle.iter().sum::<f32>() / middle.len() as f32;
+        let median = self.spreads.len() / 2;
+        let spread = *self.spreads.select_nth_unstable_by(median, f32::total_cmp).1;
+        // Kinds that disagree with each other are a further reason for doubt.
+        let spread = 1.1 * f64::from(spread.max((middle[middle.len() - 1] - middle[0]) / 2.0));
+        Some((mean.into(), self.counts.map(|count| spread * spread / count as f64)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `mix` has each kind's id, count and typical latency. Latencies vary by a third either way.
+    fn trial(seed: u64, mix: &[(u32, usize, f32)]) -> Trial {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let each = mix.iter().flat_map(|&(kind, count, latency)| vec![(kind, latency); count]);
+        let answer = |(kind, latency): (u32, f32)| Answer {
+            kind,
+            log_latency: (latency * (2.0 + 2.0 * rng.f32()) / 3.0).ln(),
+        };
+        let mut answers: Vec<_> = each.map(answer).collect();
+        answers.sort_by(|a, b| a.kind.cmp(&b.kind).then(a.log_latency.total_cmp(&b.log_latency)));
+        Trial { count: answers.len(), answers, ..Trial::default() }
+    }
+
+    #[test]
+    fn a_queue_shows_and_a_change_of_mix_does_not() {
+        let before = trial(1, &[(1, 90, 0.005), (2, 10, 0.5)]);
+        let shift = |mix| trial(2, mix).shift_from(&before).map(|shift| shift.value.exp());
+        let is_near = |ratio: Option<f64>, expected: f64| (ratio.unwrap() / expected - 1.0).abs() < 0.08;
+        assert!(is_near(shift(&[(1, 20, 0.005), (2, 80, 0.5), (3, 500, 9.0)]), 1.0));
+        assert!(is_near(shift(&[(1, 20, 0.01), (2, 80, 1.0)]), 2.0));
+        assert_eq!(shift(&[(3, 100, 0.005)]), None);
+
+        let unlabelled = |seed, slow| trial(seed, &[(1, 200 - slow, 0.005), (1, slow, 0.5)]);
+        let shift = unlabelled(1, 110).shift_from(&unlabelled(2, 90)).unwrap();
+        assert!(shift.value.abs() < 2.0 * shift.error && shift.error < 0.1, "{shift:?}");
+    }
+}

@@ -1,0 +1,110 @@
+//! Collects the samples of one trial, once the last change of ceiling has taken effect.
+
+use super::sample::{Ending, Reading};
+use super::trial::{Answer, Trial};
+
+/// However noisy the latencies, a trial needs no more answers than this.
+pub(super) const MAX_ANSWERS: usize = 400;
+/// Without a baseline, an error that took this many seconds may be a timeout.
+const SLOW_ERROR: f64 = 1.0;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Window {
+    /// Since when no more than the ceiling have been in flight.
+    settled_at: Option<f64>,
+    /// It rises with each request that began after that, and falls with each that began before.
+    freshness: u32,
+    /// How many requests have ended, counted or not.
+    ended: usize,
+    opened_at: Option<f64>,
+    answers: Vec<Answer>,
+    /// These two are for answers, and for failures.
+    counts: [usize; 2],
+    seconds: [f64; 2],
+    in_flight: f64,
+    full: usize,
+    /// How many requests there were at the last look.
+    examined: usize,
+}
+
+impl Window {
+    /// A window that starts at once, because the ceiling has not changed.
+    pub(super) fn open(now: f64) -> Self {
+        Self { opened_at: Some(now), ..Self::default() }
+    }
+
+    /// A window that ignores what began before `settled_at`, however few are in flight.
+    pub(super) fn not_before(settled_at: f64) -> Self {
+        Self { settled_at: Some(settled_at), ..Self::default() }
+    }
+
+    /// `usual` is how long an answer takes. Whatever failed sooner was not waiting for the backend.
+    pub(super) fn add(&mut self, reading: &Reading, ceiling: usize, usual: Option<f64>) {
+        let now = reading.now.as_secs_f64();
+        for sample in reading.samples {
+            let latency = f64::from(sample.latency);
+            if self.opened_at.is_none() {
+                let is_fresh = self.settled_at.is_some_and(|at| sample.start >= at);
+                self.freshness = if is_fresh { self.freshness + 1 } else { self.freshness / 2 };
+                self.opened_at = (self.freshness as usize > ceiling.min(16) / 4).then_some(now);
+                continue;
+            }
+            let has_failed = match sample.ending {
+                Ending::Responded => false,
+                Ending::Overloaded => true,
+                Ending::HungUp if latency >= usual.unwrap_or(0.0) => true,
+                Ending::Failed if latency >= usual.map_or(SLOW_ERROR, |usual| 2.0 * usual) => true,
+                _ => continue,
+            };
+            self.counts[usize::from(has_failed)] += 1;
+            self.seconds[usize::from(has_failed)] += latency;
+            self.in_flight += f64::from(sample.in_flight);
+            self.full += usize::from(sample.was_full);
+            if !has_failed {
+                let answer = Answer { kind: sample.kind, log_latency: sample.latency.max(1e-6).ln() };
+                // The latest answers replace the earliest.
+                match self.answers.get_mut((self.counts[0] - 1) % MAX_ANSWERS) {
+                    Some(place) => *place = answer,
+                    None => self.answers.push(answer),
+                }
+            }
+        }
+        // Adopted work can keep more in flight for good, so enough endings will do too.
+        self.ended += reading.samples.len();
+        if reading.in_flight <= ceiling || self.ended > 2 * reading.in_flight {
+            self.settled_at.get_or_insert(now);
+        }
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.counts[0] + self.counts[1]
+    }
+
+    /// The seconds for which it has been open.
+    pub(super) fn age(&self, now: f64) -> f64 {
+        self.opened_at.map_or(0.0, |at| now - at)
+    }
+
+    /// The trial so far, if it has grown enough since the last look to be worth another.
+    pub(super) fn examine(&mut self) -> Option<Trial> {
+        let count = self.count();
+        if count <= self.examined + (self.examined / 4).min(MAX_ANSWERS) {
+            return None;
+        }
+        self.examined = count;
+        let (mut answers, middle) = (self.answers.clone(), self.answers.len() / 2);
+        let by_latency = |a: &Answer, b: &Answer| a.log_latency.total_cmp(&b.log_latency);
+        let median = (!answers.is_empty())
+            .then(|| answers.select_nth_unstable_by(middle, by_latency).1.log_latency.exp());
+        answers.sort_unstable_by(|a, b| a.kind.cmp(&b.kind).then(by_latency(a, b)));
+        Some(Trial {
+            answers,
+            failed: self.counts[1] as f64 / count as f64,
+            wasted: self.seconds[1] / (self.seconds[0] + self.seconds[1]).max(f64::MIN_POSITIVE),
+            count,
+            in_flight: self.in_flight / count as f64,
+            full: self.full as f64 / count as f64,
+            median: median.map_or(self.seconds[1] / count as f64, f64::from),
+        })
+    }
+}

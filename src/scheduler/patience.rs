@@ -1,0 +1,125 @@
+//! How long a request may wait and still be answered before its client gives up.
+//!
+//! The time that an answer needs is estimated as TCP estimates its retransmission timeout (Jacobson,
+//! "Congestion Avoidance and Control", SIGCOMM 1988): a mean, plus four mean deviations.
+
+use std::time::Duration;
+
+use super::clock::Period;
+
+/// A hang-up is forgotten after this many half-lives, about a minute, in which it changed nothing.
+const MEMORY_PERIODS: u32 = 7;
+/// While requests are rejected for it, it grows by this much in each half-life. Otherwise clients
+/// that had become more patient would never get to show it.
+const GROWTH: f32 = 1.08;
+/// Seconds. A request that is dropped sooner than this was never really waited for.
+const SHORTEST_PATIENCE: f32 = 0.002;
+/// A tenant's own latency counts once it has had this many answers.
+const LEAST_ANSWERS: u8 = 4;
+
+/// The latency of answers, in seconds.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Latency {
+    mean: f32,
+    deviation: f32,
+    answers: u8,
+}
+
+impl Latency {
+    pub(super) fn observe(&mut self, seconds: f32) {
+        self.answers = self.answers.saturating_add(1);
+        let gain = 1.0 / f32::from(self.answers.min(16));
+        let error = if self.answers == 1 { seconds / 4.0 } else { (seconds - self.mean).abs() };
+        self.deviation += (error - self.deviation) * gain;
+        self.mean += (seconds - self.mean) * gain;
+    }
+
+    fn upper_bound(self) -> f32 {
+        (self.mean + 4.0 * self.deviation).max(1.5 * self.mean)
+    }
+}
+
+/// What is known of one tenant's clients.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Patience {
+    latency: Latency,
+    /// The age in seconds at which a client last hung up, or zero.
+    hang_up_age: f32,
+    /// When that age was learned, or last made a difference.
+    period: Period,
+}
+
+impl Patience {
+    /// `all` is the latency of the whole partition.
+    fn latency(&self, all: Latency) -> Latency {
+        if self.latency.answers >= LEAST_ANSWERS { self.latency } else { all }
+    }
+
+    fn learned(&self, now: Period) -> Option<f32> {
+        Some(self.hang_up_age).filter(|&age| age > 0.0 && now.since(self.period) < MEMORY_PERIODS)
+    }
+
+    /// A client waited until `age` for an answer that took `latency` of that.
+    pub(super) fn answered(&mut self, latency: f32, age: f32, now: Period) {
+        self.latency.observe(latency);
+        if let Some(learned) = self.learned(now) {
+            self.hang_up_age = learned.max(age);
+            if age - latency > learned / 4.0 {
+                self.period = now;
+            }
+        }
+    }
+
+    pub(super) fn hung_up(&mut self, age: f32, all: Latency, now: Period) {
+        // A client that leaves before any answer could have come was not tired of waiting.
+        if age > self.latency(all).mean.max(SHORTEST_PATIENCE) {
+            (self.hang_up_age, self.period) = (age, now);
+        }
+    }
+
+    pub(super) fn rejected_early(&mut self, now: Period) {
+        if let Some(learned) = self.learned(now).filter(|_| self.period != now) {
+            (self.hang_up_age, self.period) = (learned * GROWTH, now);
+        }
+    }
+
+    /// The longest wait that leaves time for an answer, if the client is known to have a deadline.
+    pub(super) fn longest_wait(
+        &self,
+        stated: Option<Duration>,
+        all: Latency,
+        now: Period,
+    ) -> Option<Duration> {
+        let needed = self.latency(all).upper_bound();
+        // Some wait is always allowed, because a queue that is never used leaves slots idle.
+        let wait = |deadline: f32, least_margin: f32| {
+            (deadline - needed.max(deadline * least_margin)).max(deadline / 8.0)
+        };
+        let stated = stated.filter(|_| needed > 0.0).map(|stated| wait(stated.as_secs_f32(), 0.05));
+        let learned = self.learned(now).map(|age| wait(age, 0.25));
+        let seconds = stated.into_iter().chain(learned).reduce(f32::min)?;
+        Duration::try_from_secs_f32(seconds).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hang_up_shortens_the_wait_until_it_is_forgotten() {
+        let (mut patience, mut all, start) =
+            (Patience::default(), Latency::default(), Period::default());
+        (0..200).for_each(|_| all.observe(1.0));
+        let wait = |patience: &Patience, now| {
+            patience.longest_wait(None, all, now).map(|wait| wait.as_secs_f32())
+        };
+        patience.hung_up(0.5, all, start);
+        assert_eq!(wait(&patience, start), None);
+        patience.hung_up(4.0, all, start);
+        assert_eq!(wait(&patience, start), Some(2.5));
+        patience.rejected_early(start.next());
+        assert!(wait(&patience, start.next()) > Some(2.5));
+        assert_eq!(wait(&patience, (0..=MEMORY_PERIODS).fold(start, |now, _| now.next())), None);
+    }
+}

@@ -1,0 +1,315 @@
+//! The test bed: a backend, some traffic and some faults as data, run on the paused clock through the
+//! layer. Times are in seconds.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
+
+use fastrand::Rng;
+use tokio::task::{LocalSet, spawn_local};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tower::{BoxError, Layer, ServiceExt, service_fn};
+use tower_fair_admission::{Admission, FairAdmissionLayer, Meter, Policy, PolicyBuilder, Ticket};
+
+use crate::backend::{Backend, Discipline};
+use crate::support::{admission, paused_runtime, secs};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Arrivals {
+    /// Poisson, so many a second.
+    Open(f64),
+    /// So many clients, each of which sends again at once.
+    Closed(usize),
+}
+
+/// The work of one request.
+#[derive(Clone, Copy, Debug)]
+pub enum Work {
+    /// Lognormal, with this mean and sigma.
+    Lognormal(f64, f64),
+    /// The first mean, but this part of the requests has the second. Both vary by half either way.
+    Mixed(f64, f64, f64),
+    /// It waits this long for a dead dependency, outside the backend, and is marked as overloaded.
+    Dead(f64),
+}
+
+impl Work {
+    pub fn usual(mean: f64) -> Self {
+        Self::Lognormal(mean, 0.3)
+    }
+
+    pub fn mean(self) -> f64 {
+        match self {
+            Self::Lognormal(mean, _) | Self::Dead(mean) => mean,
+            Self::Mixed(quick, slow, part) => quick + (slow - quick) * part,
+        }
+    }
+
+    fn draw(self, rng: &mut Rng) -> f64 {
+        match self {
+            Self::Lognormal(mean, sigma) => {
+                let radius = (-2.0 * (1.0 - rng.f64()).ln()).sqrt();
+                let normal = radius * (std::f64::consts::TAU * rng.f64()).cos();
+                mean * (sigma * normal - sigma * sigma / 2.0).exp()
+            }
+            Self::Mixed(quick, slow, part) => {
+                (0.5 + rng.f64()) * if rng.f64() < part { slow } else { quick }
+            }
+            Self::Dead(seconds) => seconds,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Traffic {
+    pub arrivals: Arrivals,
+    pub work: Work,
+    pub tenants: usize,
+    /// When clients hang up, and whether their tickets say so.
+    pub patience: Option<f64>,
+    pub states_deadline: bool,
+    pub active: Range<f64>,
+}
+
+impl Traffic {
+    pub fn new(arrivals: Arrivals, work: Work) -> Self {
+        let active = 0.0..1e8;
+        Self { arrivals, work, tenants: 20, patience: None, states_deadline: false, active }
+    }
+
+    pub fn tenants(self, tenants: usize) -> Self {
+        Self { tenants, ..self }
+    }
+
+    pub fn patience(self, seconds: f64) -> Self {
+        Self { patience: Some(seconds), ..self }
+    }
+
+    pub fn active(self, active: Range<f64>) -> Self {
+        Self { active, ..self }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    Slots(usize),
+    /// A multiple of the backend's speed. Zero is a pause.
+    Speed(f64),
+    /// All replicas but one stop, and their traffic goes to that one.
+    OneReplica,
+    /// Observe mode ends.
+    Enforce,
+}
+
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    pub discipline: Discipline,
+    pub slots: usize,
+    /// Whether work goes on after its client has hung up.
+    pub runs_on: bool,
+    pub replicas: usize,
+    pub traffic: Vec<Traffic>,
+    pub faults: Vec<(f64, Fault)>,
+    /// The time that is measured. The run ends with it.
+    pub window: Range<f64>,
+}
+
+/// What one kind of traffic got within the window.
+#[derive(Clone, Debug, Default)]
+pub struct Outcome {
+    /// Of the answers, as their clients saw them.
+    pub latencies: Vec<f64>,
+    pub works: Vec<f64>,
+    pub in_backend: f64,
+    pub rejected: usize,
+    pub hung_up: usize,
+}
+
+impl Outcome {
+    pub fn served(&self) -> f64 {
+        let answered = self.latencies.len();
+        answered as f64 / (answered + self.rejected + self.hung_up) as f64
+    }
+
+    pub fn latency(&self, quantile: f64) -> f64 {
+        let mut sorted = self.latencies.clone();
+        sorted.sort_by(f64::total_cmp);
+        sorted.get((sorted.len() as f64 * quantile) as usize).copied().unwrap_or(f64::INFINITY)
+    }
+
+    /// The answers' time in the backend, as a multiple of their work.
+    pub fn slowdown(&self) -> f64 {
+        self.in_backend / self.works.iter().sum::<f64>()
+    }
+
+    pub fn total(all: &[Self]) -> Self {
+        let mut total = Self::default();
+        for one in all {
+            total.latencies.extend(&one.latencies);
+            total.works.extend(&one.works);
+            total.in_backend += one.in_backend;
+            (total.rejected, total.hung_up) = (total.rejected + one.rejected, total.hung_up + one.hung_up);
+        }
+        total
+    }
+}
+
+impl Scenario {
+    pub fn pool(slots: usize, traffic: impl IntoIterator<Item = Traffic>, window: Range<f64>) -> Self {
+        let (discipline, traffic) = (Discipline::Pool, traffic.into_iter().collect());
+        Self { discipline, slots, runs_on: false, replicas: 1, traffic, faults: vec![], window }
+    }
+
+    pub fn fault(mut self, at: f64, fault: Fault) -> Self {
+        self.faults.push((at, fault));
+        self
+    }
+
+    /// The part of the backend's time that went into answers which their clients got.
+    pub fn goodput(&self, outcomes: &[Outcome]) -> f64 {
+        let work: f64 = outcomes.iter().flat_map(|outcome| &outcome.works).sum();
+        work / self.slots as f64 / (self.window.end - self.window.start)
+    }
+
+    pub fn run_auto(&self, seed: u64) -> Vec<Outcome> {
+        self.run(Policy::auto(), seed)
+    }
+
+    pub fn run_unlimited(&self, seed: u64) -> Vec<Outcome> {
+        self.run(Policy::builder().capacity(usize::MAX), seed)
+    }
+
+    pub fn run(&self, policy: PolicyBuilder, seed: u64) -> Vec<Outcome> {
+        LocalSet::new().block_on(&paused_runtime(), async {
+            start_at_wall_clock(seed).await;
+            let world = Rc::new(World {
+                scenario: self.clone(),
+                start: Instant::now(),
+                backend: Backend::start(self.discipline, self.slots),
+                replicas: RefCell::new((0..self.replicas).map(|_| admission(policy.clone())).collect()),
+                outcomes: RefCell::new(vec![Outcome::default(); self.traffic.len()]),
+            });
+            for source in 0..self.traffic.len() {
+                spawn_local(world.clone().drive(source, Rng::with_seed(seed << 8 | source as u64)));
+            }
+            if std::env::var_os("TRACE").is_some() {
+                spawn_local(world.clone().trace());
+            }
+            for &(at, fault) in &self.faults {
+                sleep_until(world.start + secs(at)).await;
+                match fault {
+                    Fault::Slots(slots) => world.backend.set_slots(slots),
+                    Fault::Speed(speed) => world.backend.set_speed(speed),
+                    Fault::OneReplica => world.replicas.borrow_mut().truncate(1),
+                    Fault::Enforce => world.replicas.borrow().iter().for_each(|replica| {
+                        replica.reconfigure(policy.clone().observe(false).build().unwrap()).unwrap()
+                    }),
+                }
+            }
+            sleep_until(world.start + secs(self.window.end)).await;
+            world.outcomes.borrow().clone()
+        })
+    }
+}
+
+/// Probes follow the wall clock, so this skips to a time of day that depends only on the seed.
+pub async fn start_at_wall_clock(seed: u64) {
+    const CYCLE: u128 = 16_384_000;
+    let (wall, real) = (SystemTime::UNIX_EPOCH.elapsed().unwrap(), std::time::Instant::now());
+    let now = (wall - real.duration_since(Instant::now().into_std())).as_millis();
+    let wanted = CYCLE + Rng::with_seed(seed).u128(..CYCLE);
+    sleep(Duration::from_millis((wanted - now % CYCLE) as u64)).await;
+}
+
+struct World {
+    scenario: Scenario,
+    start: Instant,
+    backend: Rc<Backend>,
+    replicas: RefCell<Vec<Admission>>,
+    outcomes: RefCell<Vec<Outcome>>,
+}
+
+impl World {
+    fn now(&self) -> f64 {
+        self.start.elapsed().as_secs_f64()
+    }
+
+    async fn drive(self: Rc<Self>, source: usize, mut rng: Rng) {
+        let Traffic { arrivals, active: Range { start, end }, work, .. } = self.scenario.traffic[source];
+        sleep(secs(start)).await;
+        match arrivals {
+            Arrivals::Open(rate) => {
+                let mut next = start;
+                while next < end {
+                    sleep_until(self.start + secs(next)).await;
+                    spawn_local(self.clone().request(source, rng.usize(..), rng.fork()));
+                    next -= (1.0 - rng.f64()).ln() / rate;
+                }
+            }
+            Arrivals::Closed(clients) => (0..clients).for_each(|client| {
+                let (world, mut rng) = (self.clone(), rng.fork());
+                spawn_local(async move {
+                    while world.now() < end {
+                        if !world.clone().request(source, client, rng.fork()).await {
+                            sleep(secs(work.mean())).await;
+                        }
+                    }
+                });
+            }),
+        }
+    }
+
+    /// Returns whether it was let in.
+    async fn request(self: Rc<Self>, source: usize, client: usize, mut rng: Rng) -> bool {
+        let traffic = &self.scenario.traffic[source];
+        let (work, patience) = (traffic.work.draw(&mut rng), secs(traffic.patience.unwrap_or(1e8)));
+        let ticket = Ticket::new(format!("{source}-{}", client % traffic.tenants));
+        let ticket = if traffic.states_deadline { ticket.timeout(patience) } else { ticket };
+        let replica = rng.choice(self.replicas.borrow().iter()).unwrap().clone();
+        let service = FairAdmissionLayer::new(replica, Ticket::clone)
+            .on_result(|result: &Result<f64, BoxError>, meter: &Meter| {
+                result.iter().next().map_or_else(|| meter.overloaded(), drop)
+            })
+            .layer(service_fn(async |_| {
+                let began = self.now();
+                if let Work::Dead(_) = traffic.work {
+                    sleep(secs(work)).await;
+                    return Err("no answer from a dependency".into());
+                }
+                self.backend.serve(work, self.scenario.runs_on).await;
+                Ok(self.now() - began)
+            }));
+        let sent = self.now();
+        let result = timeout(patience, service.oneshot(ticket)).await;
+        if self.scenario.window.contains(&self.now()) {
+            let outcome = &mut self.outcomes.borrow_mut()[source];
+            match &result {
+                Ok(Ok(in_backend)) => {
+                    outcome.latencies.push(self.now() - sent);
+                    outcome.works.push(work);
+                    outcome.in_backend += in_backend;
+                }
+                Ok(Err(_)) => outcome.rejected += 1,
+                Err(_) => outcome.hung_up += 1,
+            }
+        }
+        !matches!(result, Ok(Err(_)))
+    }
+
+    /// Prints each change of the replicas' ceilings.
+    async fn trace(self: Rc<Self>) {
+        let mut last = Vec::new();
+        loop {
+            sleep(secs(self.scenario.window.end / 2000.0)).await;
+            let snapshots: Vec<_> = self.replicas.borrow().iter().map(Admission::snapshot).collect();
+            let decisions: Vec<_> = snapshots.iter().filter_map(|s| s.partitions()[0].decision()).collect();
+            if decisions != last {
+                let show = |d: &tower_fair_admission::capacity::Decision| format!("{}{:.2}", d.ceiling().unwrap_or(0), d.reason());
+                let running: usize = snapshots.iter().map(|snapshot| snapshot.in_flight()).sum();
+                print!("{:.2}:{}({running}) ", self.now(), decisions.iter().map(show).collect::<Vec<_>>().join(","));
+                last = decisions;
+            }
+        }
+    }
+}
