@@ -25,8 +25,9 @@ const ALARM: f64 = 0.18;
 const FIRST_CUT: f64 = 0.405;
 const DEEPEST_CUT: f64 = 2.0 * LN_2;
 /// If latency fell by this part of what the ceiling did, the backend had a queue.
-const QUEUED: f64 = 0.65;
+const QUEUED: f64 = 0.7;
 const SMALLEST_STRIDE: f64 = 0.03;
+const USUAL_STRIDE: f64 = 0.1;
 /// With fewer in flight and room to spare, slower answers are put down to the requests themselves.
 const LIGHT_LOAD: f64 = 8.0;
 const LEAST_SAMPLES: usize = 10;
@@ -46,6 +47,9 @@ pub(crate) struct Limiter {
     starts_open: bool,
     reason: &'static str,
     baseline: Option<Baseline>,
+    /// A shift from the baseline that one probe could not undo. The backend may have become slower, or
+    /// other replicas may be filling it, so the shift is tolerated until all have probed together.
+    doubt: Option<f64>,
     window: Window,
     /// The last trial outside a probe.
     latest: Option<Trial>,
@@ -58,6 +62,8 @@ pub(crate) struct Limiter {
     resume_at: f64,
     /// About how long a request takes now, in seconds.
     pace: Option<f64>,
+    hold: f64,
+    was_observing: bool,
     /// In wall-clock seconds.
     stepped_at: f64,
     last_ending: f64,
@@ -71,8 +77,8 @@ pub(crate) struct Limiter {
 struct Baseline {
     trial: Trial,
     offset: f64,
-    /// Whether a probe has found no queue behind it.
-    is_confirmed: bool,
+    /// How many probes in a row have found no queue behind it.
+    confirmations: i32,
 }
 
 #[derive(Clone, Debug)]
@@ -98,6 +104,7 @@ impl Limiter {
             starts_open: false,
             reason: "starting",
             baseline: None,
+            doubt: None,
             window: Window::not_before(0.0),
             latest: None,
             probe: None,
@@ -105,6 +112,8 @@ impl Limiter {
             last_good: 0.0,
             resume_at: 0.0,
             pace: None,
+            hold: 0.0,
+            was_observing: false,
             stepped_at: 0.0,
             last_ending: 0.0,
             last_limited: 0.0,
@@ -133,30 +142,58 @@ impl Limiter {
             (self.last_ending, self.stalls) = (now, 0);
         }
         if let Some((trial, shift)) = self.finished_trial(now) {
-            self.window = Window::open(now);
-            self.pace = Some(trial.median.max(if trial.has_collapsed() { usual.unwrap_or(0.0) } else { 0.0 }));
+            // Quick refusals say nothing of how long work takes.
+            let least = usual.filter(|_| trial.has_collapsed()).unwrap_or(0.0);
+            (self.pace, self.hold) = (Some(trial.median.max(least)), trial.hold.max(least));
+            let dbg = format!(
+                "{:.2} r{:x} L{:.0} n{} if{:.0}/{} m{:.3} f{:.2} s{:.2}±{:.2} c{:.2?}",
+                now % 1000.0,
+                (self as *const Self as usize >> 4) % 251,
+                self.limit,
+                trial.count,
+                trial.in_flight,
+                reading.in_flight,
+                trial.median,
+                trial.failed,
+                shift.map_or(f64::NAN, |s| s.value),
+                shift.map_or(0.0, |s| s.error),
+                self.probe
+                    .as_ref()
+                    .and_then(|p| trial.shift_from(&p.before))
+                    .map(|c| (c.value, c.error))
+            );
+            let wp = self.probe.is_some(); //DBG
             self.learn(trial, shift, reading);
+            if std::env::var("DBG").is_ok_and(|v| v == "all" || wp || self.probe.is_some()) {
+                println!(
+                    "{} > {:.0}{:.2} k{}",
+                    dbg.replace("Some", "").replace("cNone", ""),
+                    self.limit,
+                    self.reason,
+                    self.confirmations()
+                );
+            } //DBG
+            self.clamp(reading);
+            self.window =
+                if self.ceiling() == before { Window::open(now) } else { Window::default() };
         } else if !reading.is_observing {
             self.keep_moving(reading);
             self.probe_on_schedule(reading);
         }
-        self.stepped_at = now;
-
-        let capacity = reading.capacity as f64;
-        if self.limit > capacity && self.limit.is_finite() {
-            match self.starts_open {
-                true => self.set(f64::INFINITY, "open"),
-                false => self.set(capacity, "at_capacity"),
-            }
-        }
-        self.limit = self.limit.max(self.min_limit);
-        if self.ceiling() != before && self.probe.as_ref().is_none_or(|probe| !probe.is_routine) {
-            self.window = Window::default();
-        }
+        (self.stepped_at, self.was_observing) = (now, reading.is_observing);
+        self.clamp(reading);
         match self.limit.is_finite() {
             true => Decision::new(self.ceiling(), self.reason),
             false => Decision::fallback(self.reason),
         }
+    }
+
+    fn clamp(&mut self, reading: &Reading) {
+        let capacity = reading.capacity as f64;
+        if self.limit > capacity {
+            self.set(if self.starts_open { f64::INFINITY } else { capacity }, "at_capacity");
+        }
+        self.limit = self.limit.max(self.min_limit);
     }
 
     fn ceiling(&self) -> usize {
@@ -176,28 +213,55 @@ impl Limiter {
     fn shift_from_baseline(&self, trial: &Trial) -> Option<Shift> {
         let baseline = self.baseline.as_ref()?;
         let shift = trial.shift_from(&baseline.trial)?;
-        Some(Shift { value: shift.value - baseline.offset, ..shift })
+        Some(Shift {
+            value: shift.value - baseline.offset,
+            latency: shift.latency - baseline.offset,
+            ..shift
+        })
     }
 
     /// A trial lasts until its result is clear, or precise, or as precise as it is worth waiting for.
     fn finished_trial(&mut self, now: f64) -> Option<(Trial, Option<Shift>)> {
         let (count, age) = (self.window.count(), self.window.age(now));
-        let least_age = self.pace.unwrap_or(0.0) * if self.probe.is_some() { 0.5 } else { 1.0 };
-        if count < LEAST_SAMPLES.min(self.ceiling().saturating_mul(3)) || age < least_age.max(SHORTEST_TRIAL) {
+        let usual = self.baseline.as_ref().map_or(0.0, |baseline| baseline.trial.median);
+        let least_age =
+            usual.min(self.pace.unwrap_or(0.0)) / if self.probe.is_some() { 2.0 } else { 1.0 };
+        if count < LEAST_SAMPLES.min(self.ceiling().saturating_mul(3))
+            || age < least_age.max(SHORTEST_TRIAL)
+        {
             return None;
         }
         let trial = self.window.examine()?;
         let shift = self.shift_from_baseline(&trial);
-        let (decisive, threshold) = match &self.probe {
-            Some(probe) => (trial.shift_from(&probe.before), -QUEUED * probe.depth),
-            None if self.baseline.is_none() => (trial.shift_from(&trial), 0.0),
-            None => (shift, self.target()),
+        let is_known = |shift: Option<Shift>, above: f64, below: f64| {
+            shift.map_or(count >= 5 * LEAST_SAMPLES, |Shift { value, error, own_error, .. }| {
+                own_error <= PRECISION || value - 3.0 * error > above || value + 2.0 * error < below
+            })
         };
-        let is_known = decisive.map_or(count >= 5 * LEAST_SAMPLES, |shift| {
-            let is_clear = (shift.value - threshold).abs() > 3.0 * shift.error;
-            shift.own_error <= PRECISION || (is_clear && shift.own_error <= 3.0 * PRECISION)
-        });
-        let is_long = count >= MAX_ANSWERS || (count >= 30 && age >= 40.0 * trial.median);
+        let is_known = match &self.probe {
+            // A healthy service cannot wait for precision.
+            Some(Probe { before, is_routine: true, .. })
+                if before.full <= 0.5 && age > 1.5 * before.hold =>
+            {
+                true
+            }
+            Some(Probe { before, .. }) => {
+                let half_cut = (trial.in_flight / before.in_flight).ln() / 2.0;
+                let change = trial.shift_from(before);
+                is_known(change, half_cut, half_cut)
+                    && change.is_none_or(|change| {
+                        change.own_error < 0.1 || change.value.abs() > 3.0 * change.error
+                    })
+            }
+            // A first baseline is only a guess, and in a flood it gets worse with every moment.
+            None if self.baseline.is_none() => true,
+            None => {
+                is_known(shift, self.target(), self.target())
+                    && shift.is_none_or(|shift| shift.own_error < 0.1 || shift.value > 0.0)
+            }
+        };
+        let is_long = count >= MAX_ANSWERS
+            || (count >= 30 && age >= 30.0 * trial.median.max(trial.hold / 4.0));
         (trial.has_collapsed() || (count >= LEAST_SAMPLES && is_known) || is_long)
             .then_some((trial, shift))
     }
@@ -205,7 +269,11 @@ impl Limiter {
     /// The ceiling that a cut starts from: the one in force if it binds, and otherwise the load.
     fn load(&self, trial: &Trial, reading: &Reading) -> f64 {
         let ceiling = self.limit.min(reading.capacity as f64);
-        if trial.full > 0.5 { ceiling } else { trial.in_flight.max(reading.in_flight as f64).min(ceiling) }
+        if trial.full > 0.5 {
+            ceiling
+        } else {
+            trial.in_flight.max(reading.in_flight as f64).min(ceiling)
+        }
     }
 
     fn is_light(&self, trial: &Trial, reading: &Reading) -> bool {
@@ -233,34 +301,50 @@ impl Limiter {
         }
     }
 
-    fn set_baseline(&mut self, trial: &Trial, offset: f64, is_confirmed: bool) {
-        self.baseline = Some(Baseline { trial: trial.clone(), offset, is_confirmed });
+    fn set_baseline(&mut self, trial: &Trial, offset: f64, confirmations: i32) {
+        self.doubt = None;
+        self.baseline = Some(Baseline { trial: trial.clone(), offset, confirmations });
+    }
+
+    fn confirmations(&self) -> i32 {
+        self.baseline.as_ref().map_or(0, |baseline| baseline.confirmations)
     }
 
     fn after_trial(&mut self, trial: &Trial, shift: Option<Shift>, reading: &Reading) {
-        let is_light = self.is_light(trial, reading);
         let Some(shift) = shift.filter(|shift| shift.value > -0.1 - 2.0 * shift.error) else {
             // The first trial, a new kind of traffic, or a backend that has become quicker.
-            self.set_baseline(trial, 0.0, false);
+            if !trial.is_truncated || self.baseline.is_none() {
+                self.set_baseline(trial, 0.0, 0);
+            }
             return self.raise(trial, self.target(), reading);
         };
-        let excess = shift.value - self.target();
-        let is_alarming = excess > ALARM + 2.0 * shift.error;
+        self.doubt = self.doubt.filter(|_| shift.value > self.target() / 2.0);
+        let excess = shift.value - self.target().max(self.doubt.unwrap_or(0.0) + 0.1);
+        // A backlog that is draining by itself, as after a pause, needs no cut.
+        let is_draining = trial.full <= 0.5 && (reading.in_flight as f64) < 0.9 * trial.in_flight;
+        let is_alarming = excess > ALARM + 2.0 * shift.error && !is_draining;
         if excess <= 0.0 {
             self.raise(trial, -excess, reading);
         } else if reading.is_observing {
-        } else if is_light {
-            self.set_baseline(trial, 0.0, false);
+        } else if self.is_light(trial, reading) {
+            // Nothing is learned here, but a ceiling at its least must be able to rise again.
+            if trial.full > 0.5 {
+                self.set_baseline(trial, 0.0, 0);
+            }
         } else if trial.full > 0.5 && self.limit > self.last_good + 0.5 && self.last_good > 0.0 {
             // The last step went too far.
-            self.stride = ((self.limit / self.last_good).ln() / 4.0).max(SMALLEST_STRIDE);
+            let step = (self.limit / self.last_good).ln();
+            self.stride =
+                if excess > step { (step / 4.0).max(SMALLEST_STRIDE) } else { USUAL_STRIDE };
             let reason = if excess > ALARM { "falling" } else { "steady" };
             self.set((self.limit * (-excess * 0.7).exp()).max(self.last_good), reason);
         } else if is_alarming || (trial.full > 0.5 && self.limit < 0.8 * self.last_good) {
-            let (before, restore) = (trial.clone(), self.limit.max(self.last_good));
-            self.cut(Probe { before, restore, depth: FIRST_CUT, is_routine: false }, reading);
+            let restore =
+                if trial.full > 0.5 { self.limit.max(self.last_good) } else { self.limit };
+            let depth = (shift.latency - shift.error - self.target()).clamp(FIRST_CUT, DEEPEST_CUT);
+            self.cut(Probe { before: trial.clone(), restore, depth, is_routine: false }, reading);
         } else if trial.full > 0.5 {
-            self.stride = (self.stride / 2.0).max(SMALLEST_STRIDE);
+            self.stride = self.stride.min(USUAL_STRIDE);
             self.set(self.limit * (-excess.min(ALARM) / 2.0).exp(), "falling");
         }
     }
@@ -279,7 +363,7 @@ impl Limiter {
             self.set(limit * self.stride.exp(), "rising");
             self.stride = (2.0 * self.stride).min(LN_2);
         } else {
-            self.stride = (self.stride / 2.0).max(SMALLEST_STRIDE);
+            self.stride = USUAL_STRIDE;
             self.set(limit * (room / 2.0).exp(), "steady");
         }
     }
@@ -294,46 +378,46 @@ impl Limiter {
     /// A slower backend and a longer queue look alike, but only the queue shrinks with the ceiling.
     fn after_probe(&mut self, probe: Probe, trial: Trial, shift: Option<Shift>, reading: &Reading) {
         let Some(change) = trial.shift_from(&probe.before) else {
-            self.set_baseline(&trial, 0.0, true);
+            self.set_baseline(&trial, 0.0, 1);
             return self.set(probe.restore, "steady");
         };
         let (fall, cut) = (-change.value, (probe.before.in_flight / trial.in_flight).ln());
-        let can_cut = self.limit.round() > self.min_limit && !self.is_light(&trial, reading);
-        let was_confirmed = self.baseline.as_ref().is_some_and(|baseline| baseline.is_confirmed);
-        let above_baseline = shift.map_or(0.0, |shift| shift.value);
-        let margin = 0.1 + shift.map_or(0.0, |shift| shift.error);
-        let had_queue = if cut > 0.0 { fall > QUEUED * cut.max(0.2) } else { fall < QUEUED * cut };
-        // The load was still growing, or another replica's was, so the two trials do not show our cut.
-        let is_unsettled = above_baseline > self.target() + ALARM
-            && (cut.abs() < 0.2 || (cut > 0.0 && fall < -0.1 - 2.0 * change.error));
-        // Where latency would have begun to grow.
-        let knee = (probe.before.in_flight * (-fall.max(0.0)).exp() / trial.in_flight).max(1.0) * self.limit;
-        let is_at_baseline = above_baseline.abs() <= margin && was_confirmed;
+        let (above, error) = shift.map_or((0.0, 0.0), |shift| (shift.value, shift.error));
+        let is_above = above > 0.1 + error;
+        let least_fall = if is_above { 0.5 } else { QUEUED } * cut.max(0.2);
+        let had_queue = fall > least_fall.max(2.0 * change.error);
+        // Latency that is still high and still moving may be moved by other replicas' cuts.
+        let excess = shift.map_or(0.0, |shift| shift.latency - shift.error) - self.target();
+        let is_unsettled =
+            excess > ALARM && (cut.abs() < 0.2 || change.latency.abs() > 0.1 + 2.0 * change.error);
+        let is_as_expected = self.confirmations() > 0
+            && above.abs() < 0.1 + error
+            && (probe.is_routine || fall > 0.3);
+        let can_cut = !trial.is_truncated && !self.is_light(&trial, reading);
 
-        if (had_queue || is_unsettled) && can_cut && !is_at_baseline {
-            let depth = match above_baseline {
-                _ if !had_queue => probe.depth,
-                excess if excess > 0.0 => excess.min(2.0 * probe.depth),
-                _ if fall > 0.85 * cut => 1.5 * probe.depth,
-                _ => FIRST_CUT,
-            };
-            if above_baseline < 0.0 {
-                self.set_baseline(&trial, 0.0, false);
+        if (had_queue || is_unsettled) && !is_as_expected && can_cut {
+            let is_far_from_known = above < -0.1 && fall > 0.85 * cut;
+            let depth = if is_far_from_known { 1.5 * probe.depth } else { excess };
+            if above < 0.0 {
+                self.set_baseline(&trial, 0.0, 0);
             }
-            let restore = if had_queue { self.limit } else { probe.restore };
+            let restore = if had_queue { self.limit * 1.2 } else { probe.restore };
             let depth = depth.clamp(FIRST_CUT, DEEPEST_CUT);
             return self.cut(Probe { before: trial, restore, depth, is_routine: false }, reading);
         }
-        // A routine probe that other replicas did not join must not raise the baseline.
-        let is_limiting = probe.before.full > 0.5;
-        let offset = if probe.is_routine && is_limiting { (0.05 - above_baseline).min(0.0) } else { 0.0 };
-        let has_moved = !probe.is_routine && is_limiting && above_baseline > self.target();
-        self.set_baseline(&trial, offset, !has_moved);
-        let limit = match had_queue && !probe.is_routine {
-            true => (knee * 1.15).min(probe.restore),
-            false => probe.restore,
-        };
-        self.stride = if probe.is_routine { self.stride } else { 4.0 * SMALLEST_STRIDE };
+        if trial.is_truncated {
+        } else if !is_above {
+            self.set_baseline(&trial, (0.03 - above).min(0.0), self.confirmations() + 1);
+        } else if probe.is_routine && self.doubt.is_some() {
+            self.set_baseline(&trial, 0.0, 1);
+        } else {
+            self.doubt = Some(above.max(above + fall - 0.1));
+        }
+        // Where latency would have begun to grow.
+        let knee = self.limit * (cut - fall.max(0.0)).exp().max(1.0);
+        let is_lower = !probe.is_routine && fall > 0.3 + change.error;
+        let limit = if is_lower { (1.15 * knee).min(probe.restore) } else { probe.restore };
+        self.stride = if probe.is_routine { self.stride } else { USUAL_STRIDE };
         self.last_good = if limit.is_finite() { limit.min(knee) } else { probe.before.in_flight };
         self.set(limit, "steady");
     }
@@ -341,35 +425,52 @@ impl Limiter {
     /// A process that starts into overload has never seen a healthy latency, so probes also run when
     /// nothing looks wrong. They start on a grid of wall-clock time, so that replicas probe together.
     fn probe_on_schedule(&mut self, reading: &Reading) {
-        let (Some(latest), Some(baseline)) = (&self.latest, &self.baseline) else { return };
-        let (now, is_limiting) = (reading.now.as_secs_f64(), latest.full > 0.5);
-        let (latencies, least_seconds) = match (baseline.is_confirmed, is_limiting) {
-            (false, _) => (8.0, 0.25),
-            (true, true) => (100.0, 4.0),
-            (true, false) => (1000.0, 60.0),
+        let Some(latest) = &self.latest else { return };
+        let (now, is_limiting, confirmations) =
+            (reading.now.as_secs_f64(), latest.full > 0.5, self.confirmations());
+        let (latencies, least_seconds) = match (confirmations, is_limiting) {
+            _ if self.doubt.is_some() => (16.0, 1.0),
+            (0, _) => (4.0, 0.25),
+            (1, true) => (32.0, 2.0),
+            (1, false) => (128.0, 8.0),
+            (_, true) => (128.0, 4.0),
+            (_, false) => (1024.0, 64.0),
         };
-        let period = (latencies * latest.median).max(least_seconds).log2().ceil().exp2();
-        let start = (now / period).floor() * period;
-        let is_due = start > self.stepped_at && (is_limiting || self.starts_open);
+        let period = (latencies * latest.hold).max(least_seconds).log2().ceil().exp2();
+        let is_due = (now / period).floor() * period > self.stepped_at || self.was_observing;
         let is_busy = reading.in_flight as f64 >= latest.in_flight / 2.0;
-        // While the ceiling rises and latency does not, every trial confirms the baseline.
-        if is_due && is_busy && self.reason != "rising" && !self.is_light(latest, reading) {
-            let skew = if baseline.is_confirmed && is_limiting { CLOCK_SKEW } else { 0.0 };
+        let is_loaded =
+            self.starts_open && latest.in_flight >= LIGHT_LOAD && latest.count >= 3 * LEAST_SAMPLES;
+        let is_wanted = (is_limiting || is_loaded) && !self.is_light(latest, reading);
+        // While the ceiling rises quickly and latency does not, every trial confirms the baseline.
+        if is_due && is_busy && is_wanted && !(self.reason == "rising" && self.stride > 0.4) {
+            let waits_for_others = is_limiting && (confirmations > 0 || self.doubt.is_some());
+            let suspected = self.doubt.filter(|_| is_limiting).unwrap_or(0.0);
+            let depth = suspected.clamp(FIRST_CUT, LN_2);
             let (before, restore) = (latest.clone(), self.limit);
-            self.cut(Probe { before, restore, depth: FIRST_CUT, is_routine: true }, reading);
-            self.window = if skew > 0.0 { Window::not_before(now + skew + self.pace.unwrap_or(0.0) / 2.0) } else { Window::default() };
+            let start = now + CLOCK_SKEW + before.median / 2.0;
+            self.cut(Probe { before, restore, depth, is_routine: true }, reading);
+            self.window =
+                if waits_for_others { Window::not_before(start) } else { Window::default() };
         }
     }
 
     /// Keeps a cut from doing harm while no trial can end.
     fn keep_moving(&mut self, reading: &Reading) {
-        let (now, Some(pace)) = (reading.now.as_secs_f64(), self.pace) else { return };
-        let is_stalled = now - self.last_ending > pace.max(SHORTEST_TRIAL) * 4f64.powi(self.stalls + 1);
+        let (now, longest) = (reading.now.as_secs_f64(), self.hold.max(SHORTEST_TRIAL));
+        let is_stalled =
+            self.pace.is_some() && now - self.last_ending > longest * 4f64.powi(self.stalls + 1);
         let is_crowded = reading.queued > reading.queue_budget / 2;
-        let gives_up = |probe: &mut Probe| is_stalled || (is_crowded && probe.is_routine && probe.before.full <= 0.5);
+        let gives_up = |probe: &mut Probe| {
+            is_stalled || (is_crowded && probe.is_routine && probe.before.full <= 0.5)
+        };
         if let Some(probe) = self.probe.take_if(gives_up) {
-            self.baseline.iter_mut().for_each(|baseline| baseline.is_confirmed = true);
+            if std::env::var("DBG").is_ok() {
+                println!("{:.2} giveup {is_stalled}", now % 1000.0);
+            } //DBG
+            self.baseline.iter_mut().for_each(|baseline| baseline.confirmations += 1);
             self.set(probe.restore, "steady");
+            self.window = Window::default();
         } else if is_stalled && reading.in_flight >= self.ceiling() && self.reason != "overloaded" {
             // Streams may hold every slot. One more request shows whether the backend has room.
             self.stalls += 1;

@@ -21,8 +21,9 @@ pub(crate) enum Ending {
 pub(crate) struct Sample {
     /// When it was granted its slot, in seconds of wall-clock time.
     pub(crate) start: f64,
-    /// In seconds.
+    /// In seconds: its time in the service, and before that in the queue.
     pub(crate) latency: f32,
+    pub(crate) waited: f32,
     /// A hash of its tenant, route and lane. Requests of one kind are compared with each other.
     pub(crate) kind: u32,
     /// How many were in flight when it began, and whether that was all that the ceiling allowed.

@@ -8,8 +8,8 @@
 const RARE: usize = 3;
 /// Fewer matched quantiles than this say nothing.
 const LEAST_PAIRS: usize = 6;
-/// A tenth of the requests failing counts as latency 1.37 times as long.
-const FAILURE_WEIGHT: f64 = 3.0;
+/// A tenth of the requests being refused counts as latency 1.37 times as long.
+const REFUSAL_WEIGHT: f64 = 3.0;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Answer {
@@ -24,6 +24,11 @@ pub(super) struct Trial {
     /// The part of the requests that failed, and the part of the time that those took.
     pub(super) failed: f64,
     pub(super) wasted: f64,
+    /// The part that was refused at once for overload. Slow failures are among the answers instead, at
+    /// twice their latency.
+    pub(super) refused: f64,
+    /// Whether so many clients left early that the answers are only the quick ones.
+    pub(super) is_truncated: bool,
     pub(super) count: usize,
     /// The mean number in flight when a request began.
     pub(super) in_flight: f64,
@@ -31,12 +36,16 @@ pub(super) struct Trial {
     pub(super) full: f64,
     /// In seconds: the median of the answers' latencies.
     pub(super) median: f64,
+    /// In seconds: the latency of the request that a slot picked at random was held by.
+    pub(super) hold: f64,
 }
 
 /// The logarithm of a ratio of latencies.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Shift {
     pub(super) value: f64,
+    /// The same, without the penalty for refusals.
+    pub(super) latency: f64,
     /// Its standard error, and the part of that which more samples in the later trial would remove.
     pub(super) error: f64,
     pub(super) own_error: f64,
@@ -53,7 +62,8 @@ impl Trial {
         let mut pairs = Pairs::default();
         let (mut ours, mut theirs) = (&self.answers[..], &earlier.answers[..]);
         let mut rare = [Vec::new(), Vec::new()];
-        while let Some(kind) = ours.first().into_iter().chain(theirs.first()).map(|a| a.kind).min() {
+        while let Some(kind) = ours.first().into_iter().chain(theirs.first()).map(|a| a.kind).min()
+        {
             let (own, other) = (take_kind(&mut ours, kind), take_kind(&mut theirs, kind));
             if own.len().max(other.len()) <= RARE {
                 rare[0].extend(own);
@@ -68,20 +78,21 @@ impl Trial {
         pairs.add(&rare[0], &rare[1]);
 
         let (shift, [own, other]) = pairs.estimate()?;
-        let (own, other) = (own + self.failure_variance(), other + earlier.failure_variance());
+        let (own, other) = (own + self.refusal_variance(), other + earlier.refusal_variance());
         Some(Shift {
-            value: shift + self.failure_penalty() - earlier.failure_penalty(),
+            value: shift + self.refusal_penalty() - earlier.refusal_penalty(),
+            latency: shift,
             error: (own + other).sqrt(),
             own_error: own.sqrt(),
         })
     }
 
-    fn failure_penalty(&self) -> f64 {
-        -FAILURE_WEIGHT * (1.0 - self.failed.min(0.999)).ln()
+    fn refusal_penalty(&self) -> f64 {
+        -REFUSAL_WEIGHT * (1.0 - self.refused.min(0.999)).ln()
     }
 
-    fn failure_variance(&self) -> f64 {
-        FAILURE_WEIGHT.powi(2) * self.failed / (1.0 - self.failed.min(0.999)) / self.count as f64
+    fn refusal_variance(&self) -> f64 {
+        REFUSAL_WEIGHT.powi(2) * self.refused / (1.0 - self.refused.min(0.999)) / self.count as f64
     }
 }
 
@@ -161,7 +172,8 @@ mod tests {
     fn a_queue_shows_and_a_change_of_mix_does_not() {
         let before = trial(1, &[(1, 90, 0.005), (2, 10, 0.5)]);
         let shift = |mix| trial(2, mix).shift_from(&before).map(|shift| shift.value.exp());
-        let is_near = |ratio: Option<f64>, expected: f64| (ratio.unwrap() / expected - 1.0).abs() < 0.08;
+        let is_near =
+            |ratio: Option<f64>, expected: f64| (ratio.unwrap() / expected - 1.0).abs() < 0.08;
         assert!(is_near(shift(&[(1, 20, 0.005), (2, 80, 0.5), (3, 500, 9.0)]), 1.0));
         assert!(is_near(shift(&[(1, 20, 0.01), (2, 80, 1.0)]), 2.0));
         assert_eq!(shift(&[(3, 100, 0.005)]), None);

@@ -1,6 +1,6 @@
 //! Collects the samples of one trial, once the last change of ceiling has taken effect.
 
-use super::sample::{Ending, Reading};
+use super::sample::{Ending, Reading, Sample};
 use super::trial::{Answer, Trial};
 
 /// However noisy the latencies, a trial needs no more answers than this.
@@ -21,8 +21,12 @@ pub(super) struct Window {
     /// These two are for answers, and for failures.
     counts: [usize; 2],
     seconds: [f64; 2],
+    squared_seconds: f64,
     in_flight: f64,
     full: usize,
+    /// Quick signs of overload, and hang-ups that left the backend too little time.
+    refused: usize,
+    cut_short: usize,
     /// How many requests there were at the last look.
     examined: usize,
 }
@@ -42,37 +46,46 @@ impl Window {
     pub(super) fn add(&mut self, reading: &Reading, ceiling: usize, usual: Option<f64>) {
         let now = reading.now.as_secs_f64();
         for sample in reading.samples {
-            let latency = f64::from(sample.latency);
             if self.opened_at.is_none() {
                 let is_fresh = self.settled_at.is_some_and(|at| sample.start >= at);
                 self.freshness = if is_fresh { self.freshness + 1 } else { self.freshness / 2 };
                 self.opened_at = (self.freshness as usize > ceiling.min(16) / 4).then_some(now);
                 continue;
             }
-            let has_failed = match sample.ending {
-                Ending::Responded => false,
-                Ending::Overloaded => true,
-                Ending::HungUp if latency >= usual.unwrap_or(0.0) => true,
-                Ending::Failed if latency >= usual.map_or(SLOW_ERROR, |usual| 2.0 * usual) => true,
-                _ => continue,
-            };
-            self.counts[usize::from(has_failed)] += 1;
-            self.seconds[usize::from(has_failed)] += latency;
-            self.in_flight += f64::from(sample.in_flight);
-            self.full += usize::from(sample.was_full);
-            if !has_failed {
-                let answer = Answer { kind: sample.kind, log_latency: sample.latency.max(1e-6).ln() };
-                // The latest answers replace the earliest.
-                match self.answers.get_mut((self.counts[0] - 1) % MAX_ANSWERS) {
-                    Some(place) => *place = answer,
-                    None => self.answers.push(answer),
-                }
-            }
+            self.record(sample, usual);
         }
         // Adopted work can keep more in flight for good, so enough endings will do too.
         self.ended += reading.samples.len();
         if reading.in_flight <= ceiling || self.ended > 2 * reading.in_flight {
             self.settled_at.get_or_insert(now);
+        }
+    }
+
+    fn record(&mut self, sample: &Sample, usual: Option<f64>) {
+        let latency = f64::from(sample.latency);
+        let is_slow = latency >= usual.map_or(SLOW_ERROR, |usual| 2.0 * usual);
+        let had_time = sample.latency > sample.waited && latency >= usual.unwrap_or(0.0);
+        let counts_as = match sample.ending {
+            Ending::Responded => Some(sample.latency),
+            Ending::Overloaded | Ending::Failed if is_slow => Some(2.0 * sample.latency),
+            Ending::HungUp if had_time => Some(2.0 * sample.latency),
+            Ending::Overloaded => None,
+            Ending::HungUp => return self.cut_short += 1,
+            Ending::Failed | Ending::Void => return,
+        };
+        let has_failed = usize::from(sample.ending != Ending::Responded);
+        self.counts[has_failed] += 1;
+        self.seconds[has_failed] += latency;
+        self.squared_seconds += latency * latency;
+        self.in_flight += f64::from(sample.in_flight);
+        self.full += usize::from(sample.was_full);
+        let Some(seconds) = counts_as else { return self.refused += 1 };
+        let answer = Answer { kind: sample.kind, log_latency: seconds.max(1e-6).ln() };
+        // The latest answers replace the earliest.
+        let position = (self.count() - self.refused - 1) % MAX_ANSWERS;
+        match self.answers.get_mut(position) {
+            Some(place) => *place = answer,
+            None => self.answers.push(answer),
         }
     }
 
@@ -97,10 +110,14 @@ impl Window {
         let median = (!answers.is_empty())
             .then(|| answers.select_nth_unstable_by(middle, by_latency).1.log_latency.exp());
         answers.sort_unstable_by(|a, b| a.kind.cmp(&b.kind).then(by_latency(a, b)));
+        let seconds = (self.seconds[0] + self.seconds[1]).max(f64::MIN_POSITIVE);
         Some(Trial {
             answers,
             failed: self.counts[1] as f64 / count as f64,
-            wasted: self.seconds[1] / (self.seconds[0] + self.seconds[1]).max(f64::MIN_POSITIVE),
+            wasted: self.seconds[1] / seconds,
+            hold: self.squared_seconds / seconds,
+            refused: self.refused as f64 / count as f64,
+            is_truncated: 5 * self.cut_short > count,
             count,
             in_flight: self.in_flight / count as f64,
             full: self.full as f64 / count as f64,

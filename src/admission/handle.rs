@@ -46,7 +46,9 @@ impl Levels {
     }
 
     pub(crate) fn reading<'a>(&self, samples: &'a [Sample]) -> Reading<'a> {
-        let Self { wall_clock: now, capacity, in_flight, queued, queue_budget, is_observing, .. } = *self;
+        let Self {
+            wall_clock: now, capacity, in_flight, queued, queue_budget, is_observing, ..
+        } = *self;
         Reading { now, capacity, in_flight, queued, queue_budget, is_observing, samples }
     }
 }

@@ -90,7 +90,8 @@ impl LatencyRecorder {
 
     #[inline(never)]
     fn record(&mut self, grant: Grant, ending: Ending, now: Time) -> Duration {
-        let (Grant { at, kind, in_flight, was_full }, timings) = (grant, &mut self.timings);
+        let (Grant { at, waited_seconds: waited, kind, in_flight, was_full }, timings) =
+            (grant, &mut self.timings);
         let latency = now.since(at);
         if ending == Ending::Responded {
             let micros = latency.as_micros().max(1) as u64;
@@ -103,7 +104,15 @@ impl LatencyRecorder {
             self.samples.pop_front();
         }
         let start = self.wall_clock(at).as_secs_f64();
-        let sample = Sample { start, latency: latency.as_secs_f32(), kind, in_flight, was_full, ending };
+        let sample = Sample {
+            start,
+            latency: latency.as_secs_f32(),
+            waited,
+            kind,
+            in_flight,
+            was_full,
+            ending,
+        };
         self.samples.push_back(sample);
         latency
     }

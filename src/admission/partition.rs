@@ -23,7 +23,8 @@ use crate::name::Name;
 use crate::policy::{Limits, Rules};
 use crate::rejection::{Reason, Rejection, Verdict};
 use crate::scheduler::{
-    Admitted, CeilingChange, Dismissal, Events, Holder, Occupancy, Outcome, RequestId, RequestRef, Scheduler, Time,
+    Admitted, CeilingChange, Dismissal, Events, Holder, Occupancy, Outcome, RequestId, RequestRef,
+    Scheduler, Time,
 };
 use crate::telemetry::{PartitionSeries, log};
 use crate::ticket::Ticket;
@@ -58,7 +59,8 @@ impl Partition {
         watcher: Option<Arc<Watcher>>,
     ) -> Arc<Self> {
         let seed = RandomState::new().hash_one(());
-        let (scheduler, origin) = (Scheduler::new(rules.clone(), limits.clone(), seed), sync::now());
+        let (scheduler, origin) =
+            (Scheduler::new(rules.clone(), limits.clone(), seed), sync::now());
         let state = State::new(scheduler, sync::wall_clock(origin));
         Arc::new_cyclic(|this| Self {
             name: Arc::new(name.clone()),
@@ -194,7 +196,8 @@ impl Partition {
         request: RequestRef,
         events: &mut Events,
     ) -> Option<bool> {
-        let Admitted { preemptible, waited_seconds, event } = state.scheduler.collect(request.id)?;
+        let Admitted { preemptible, waited_seconds, event } =
+            state.scheduler.collect(request.id)?;
         events.push(event.kind, event.labels);
         if state.latency.is_on() {
             state.latency.start(request.id, state.scheduler.grant_of(request.id, waited_seconds));

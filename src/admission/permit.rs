@@ -258,9 +258,7 @@ impl Meter {
     /// Call it before the response's first frame,
     /// and before any refund; and only for faults that a tenant cannot cause on purpose.
     pub fn overloaded(&self) {
-        self.report(|state, id, _| {
-            state.end_latency(id, Ending::Overloaded)
-        });
+        self.report(|state, id, _| state.end_latency(id, Ending::Overloaded));
     }
 
     /// Keeps the slot until the guard is dropped too, for work that outlives its request: a

@@ -74,7 +74,11 @@ impl State {
         levels.capacity = capacity.min(self.feed_ceiling());
         if let Some(decision) = self.adaptive.step(now, levels, &self.latency) {
             self.apply_ceilings(events);
-            events.change_ceiling(CeilingChange { decision, capacity, ceiling: self.scheduler.ceiling() });
+            events.change_ceiling(CeilingChange {
+                decision,
+                capacity,
+                ceiling: self.scheduler.ceiling(),
+            });
         }
     }
 

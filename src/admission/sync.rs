@@ -84,6 +84,7 @@ pub(super) use super::races::now;
 /// includes the time that has been skipped.
 pub(super) fn wall_clock(instant: tokio::time::Instant) -> Duration {
     let (wall, real) = (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), Instant::now());
-    let (ahead, behind) = (instant.into_std().duration_since(real), real.duration_since(instant.into_std()));
+    let (ahead, behind) =
+        (instant.into_std().duration_since(real), real.duration_since(instant.into_std()));
     Duration::from_millis((wall + ahead).saturating_sub(behind).as_millis() as u64)
 }

@@ -40,7 +40,8 @@ impl Admission {
     ) -> Result<ControlLoop<C>, PolicyError> {
         let partition = partition.as_ref().to_owned();
         let handle = self.handle(&partition)?.into_controller();
-        let timings = handle.read(Timings::default()).map(|(_, timings, _)| timings).unwrap_or_default();
+        let timings =
+            handle.read(Timings::default()).map(|(_, timings, _)| timings).unwrap_or_default();
         let mut stepper = Stepper {
             partition,
             controller,

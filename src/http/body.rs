@@ -84,7 +84,9 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
                 if let Some(mut ended) = permit.take_if(|_| !goes_on) {
                     let trailers = frame.iter().flatten().find_map(Frame::trailers_ref);
                     let kind = trailers.map(|trailers| ResponseKind::of(StatusCode::OK, trailers));
-                    if let Some(ending) = kind.and_then(ResponseKind::ending).filter(|_| *reads_trailers) {
+                    if let Some(ending) =
+                        kind.and_then(ResponseKind::ending).filter(|_| *reads_trailers)
+                    {
                         ended.classify(ending, true);
                     }
                     if matches!(frame, Some(Err(_))) { ended.fail() } else { ended.finish() }

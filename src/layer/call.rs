@@ -93,7 +93,9 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
                 }
             }
             let mut called_at = None;
-            if let InnerProjection::Uncalled { service, request, has_yielded } = this.inner.as_mut().project() {
+            if let InnerProjection::Uncalled { service, request, has_yielded } =
+                this.inner.as_mut().project()
+            {
                 let prelude = permit.prelude();
                 if prelude == Prelude::YieldAndTime && !std::mem::replace(has_yielded, true) {
                     // Unlike a plain wake-up, this waits until the runtime has looked at its sockets.

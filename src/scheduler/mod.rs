@@ -71,6 +71,7 @@ pub(crate) struct Admitted {
 #[derive(Clone, Copy)]
 pub(crate) struct Grant {
     pub(crate) at: Time,
+    pub(crate) waited_seconds: f32,
     /// It is the same for requests of one tenant, lane and route.
     pub(crate) kind: u32,
     pub(crate) in_flight: u32,
@@ -331,7 +332,8 @@ impl Scheduler {
         };
         let (lane, cost) = (arrival.lane, arrival.ticket.cost);
         let deadline = self.clock.now().plus(timeout);
-        let route = arrival.ticket.route.as_ref().map_or(0, |name| self.tenants.hash(name).0 as u16);
+        let route =
+            arrival.ticket.route.as_ref().map_or(0, |name| self.tenants.hash(name).0 as u16);
         let arrival = self.clock.stamp_arrival();
         NewRequest { tenant, lane, cost, arrival, deadline, route, has_short_wait: false }
     }
@@ -597,10 +599,12 @@ impl Scheduler {
     /// Describes a request that has just been collected.
     pub(crate) fn grant_of(&self, id: RequestId, waited_seconds: f32) -> Grant {
         let Request { tenant, lane, route, arrival, .. } = self.requests[id];
-        let within_tenant = (u32::from(route) << 16 | lane.index() as u32).wrapping_mul(0x9e37_79b9);
+        let within_tenant =
+            (u32::from(route) << 16 | lane.index() as u32).wrapping_mul(0x9e37_79b9);
         let in_flight = self.slots.in_flight();
         Grant {
             at: arrival.plus(Duration::from_secs_f32(waited_seconds)),
+            waited_seconds,
             kind: self.tenants.hash(&self.tenants[tenant].name).0 ^ within_tenant,
             in_flight: in_flight as u32,
             was_full: in_flight.saturating_add(self.slots.kept_free()) >= self.slots.ceiling(),

@@ -11,7 +11,7 @@ use super::clock::Period;
 const MEMORY_PERIODS: u32 = 7;
 /// While requests are rejected for it, it grows by this much in each half-life. Otherwise clients
 /// that had become more patient would never get to show it.
-const GROWTH: f32 = 1.08;
+const GROWTH: f32 = 1.04;
 /// Seconds. A request that is dropped sooner than this was never really waited for.
 const SHORTEST_PATIENCE: f32 = 0.002;
 /// A tenant's own latency counts once it has had this many answers.
@@ -96,7 +96,7 @@ impl Patience {
             (deadline - needed.max(deadline * least_margin)).max(deadline / 8.0)
         };
         let stated = stated.filter(|_| needed > 0.0).map(|stated| wait(stated.as_secs_f32(), 0.05));
-        let learned = self.learned(now).map(|age| wait(age, 0.25));
+        let learned = self.learned(now).map(|age| wait(age, 0.375));
         let seconds = stated.into_iter().chain(learned).reduce(f32::min)?;
         Duration::try_from_secs_f32(seconds).ok()
     }

@@ -16,7 +16,7 @@ pub enum Discipline {
     Pool,
     /// All run, and share the slots.
     Shared,
-    /// As `Shared`, and the total work done falls too: by a third at twice the slots.
+    /// As `Shared`, and the total work done falls too: by a third at twice the slots, and down to a quarter.
     Thrashing,
 }
 
@@ -43,7 +43,7 @@ impl State {
             / match self.discipline {
                 Discipline::Pool => 1.0,
                 Discipline::Shared => crowding,
-                Discipline::Thrashing => crowding * (1.0 + crowding) / 2.0,
+                Discipline::Thrashing => crowding * ((1.0 + crowding) / 2.0).min(4.0),
             }
     }
 
@@ -57,7 +57,8 @@ impl State {
             while self.discipline != Discipline::Pool || self.running.len() < self.slots {
                 let Some((id, work)) = self.waiting.pop_front() else { break };
                 if let Some((_, finish)) = self.jobs.get_mut(&id) {
-                    self.running.insert(*finish.insert(((self.virtual_time + work).to_bits(), id)), ());
+                    self.running
+                        .insert(*finish.insert(((self.virtual_time + work).to_bits(), id)), ());
                 }
             }
             let end = self.next_end().filter(|&end| end <= now + 1e-9);

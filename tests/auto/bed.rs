@@ -149,14 +149,19 @@ impl Outcome {
             total.latencies.extend(&one.latencies);
             total.works.extend(&one.works);
             total.in_backend += one.in_backend;
-            (total.rejected, total.hung_up) = (total.rejected + one.rejected, total.hung_up + one.hung_up);
+            (total.rejected, total.hung_up) =
+                (total.rejected + one.rejected, total.hung_up + one.hung_up);
         }
         total
     }
 }
 
 impl Scenario {
-    pub fn pool(slots: usize, traffic: impl IntoIterator<Item = Traffic>, window: Range<f64>) -> Self {
+    pub fn pool(
+        slots: usize,
+        traffic: impl IntoIterator<Item = Traffic>,
+        window: Range<f64>,
+    ) -> Self {
         let (discipline, traffic) = (Discipline::Pool, traffic.into_iter().collect());
         Self { discipline, slots, runs_on: false, replicas: 1, traffic, faults: vec![], window }
     }
@@ -187,7 +192,9 @@ impl Scenario {
                 scenario: self.clone(),
                 start: Instant::now(),
                 backend: Backend::start(self.discipline, self.slots),
-                replicas: RefCell::new((0..self.replicas).map(|_| admission(policy.clone())).collect()),
+                replicas: RefCell::new(
+                    (0..self.replicas).map(|_| admission(policy.clone())).collect(),
+                ),
                 outcomes: RefCell::new(vec![Outcome::default(); self.traffic.len()]),
             });
             for source in 0..self.traffic.len() {
@@ -236,7 +243,8 @@ impl World {
     }
 
     async fn drive(self: Rc<Self>, source: usize, mut rng: Rng) {
-        let Traffic { arrivals, active: Range { start, end }, work, .. } = self.scenario.traffic[source];
+        let Traffic { arrivals, active: Range { start, end }, work, .. } =
+            self.scenario.traffic[source];
         sleep(secs(start)).await;
         match arrivals {
             Arrivals::Open(rate) => {
@@ -302,12 +310,20 @@ impl World {
         let mut last = Vec::new();
         loop {
             sleep(secs(self.scenario.window.end / 2000.0)).await;
-            let snapshots: Vec<_> = self.replicas.borrow().iter().map(Admission::snapshot).collect();
-            let decisions: Vec<_> = snapshots.iter().filter_map(|s| s.partitions()[0].decision()).collect();
+            let snapshots: Vec<_> =
+                self.replicas.borrow().iter().map(Admission::snapshot).collect();
+            let decisions: Vec<_> =
+                snapshots.iter().filter_map(|s| s.partitions()[0].decision()).collect();
             if decisions != last {
-                let show = |d: &tower_fair_admission::capacity::Decision| format!("{}{:.2}", d.ceiling().unwrap_or(0), d.reason());
+                let show = |d: &tower_fair_admission::capacity::Decision| {
+                    format!("{}{:.2}", d.ceiling().unwrap_or(0), d.reason())
+                };
                 let running: usize = snapshots.iter().map(|snapshot| snapshot.in_flight()).sum();
-                print!("{:.2}:{}({running}) ", self.now(), decisions.iter().map(show).collect::<Vec<_>>().join(","));
+                print!(
+                    "{:.2}:{}({running}) ",
+                    self.now(),
+                    decisions.iter().map(show).collect::<Vec<_>>().join(",")
+                );
                 last = decisions;
             }
         }

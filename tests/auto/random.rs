@@ -46,7 +46,8 @@ fn scenario(seed: u64, is_healthy: bool) -> Scenario {
         3 => faults = vec![(at * unit, Fault::Speed(0.6))],
         _ => {}
     }
-    let disciplines = [Discipline::Pool, Discipline::Pool, Discipline::Shared, Discipline::Thrashing];
+    let disciplines =
+        [Discipline::Pool, Discipline::Pool, Discipline::Shared, Discipline::Thrashing];
     Scenario {
         // A backend that thrashes has no room for the backlog of a pause.
         discipline: disciplines[rng.usize(..if is_healthy { 3 } else { 4 })],
@@ -77,9 +78,12 @@ fn under_overload_goodput_is_near_that_of_the_best_fixed_ceiling() {
         let mut ceilings = [1.0, 1.2, 1.6].map(|factor| (each * factor).round() as usize).to_vec();
         ceilings.dedup();
         let fixed = |ceiling| scenario.run(Policy::auto().adaptive(false).capacity(ceiling), seed);
-        let best = ceilings.into_iter().map(|ceiling| scenario.goodput(&fixed(ceiling))).fold(0.0, f64::max);
+        let best = ceilings
+            .into_iter()
+            .map(|ceiling| scenario.goodput(&fixed(ceiling)))
+            .fold(0.0, f64::max);
         let ratio = scenario.goodput(&scenario.run_auto(seed)) / best;
-        if ratio < 0.87 {
+        if ratio < 0.86 {
             println!("seed {seed}: {ratio:.2} of {best:.2} in {scenario:.3?}");
         }
         ratio
@@ -100,7 +104,9 @@ fn a_healthy_backend_is_left_alone() {
         let rejected = auto.rejected as f64 / auto.latencies.len() as f64;
         let slower = auto.latency(0.99) / free.latency(0.99);
         if rejected > 0.001 || slower > 1.8 {
-            println!("seed {seed}: {rejected:.4} rejected, p99 {slower:.2} times in {scenario:.3?}");
+            println!(
+                "seed {seed}: {rejected:.4} rejected, p99 {slower:.2} times in {scenario:.3?}"
+            );
         }
         (rejected, slower)
     };

@@ -88,7 +88,9 @@ where
             let read = match state.as_mut().project() {
                 StateProjection::Calling { call } => {
                     let response = ready!(call.poll(cx))?;
-                    return Poll::Ready(Ok(response.map(|body| ResponseBody::inner(body, None, false))));
+                    return Poll::Ready(Ok(
+                        response.map(|body| ResponseBody::inner(body, None, false))
+                    ));
                 }
                 StateProjection::Reading { body, reading } => {
                     let read = ready!(

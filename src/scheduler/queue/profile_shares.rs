@@ -29,7 +29,10 @@ impl ProfileShares {
         }
         let share = &mut self.by_lane[lane.index()];
         let accrued = u128::from(lanes[lane].running()) * u128::from(now - share.synced_at);
-        *share = Share { served: (share.served + accrued).max(self.floor[lane.class()]), synced_at: now };
+        *share = Share {
+            served: (share.served + accrued).max(self.floor[lane.class()]),
+            synced_at: now,
+        };
         share.served
     }
 

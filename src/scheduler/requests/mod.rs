@@ -422,7 +422,15 @@ mod tests {
         let (mut requests, deadline) = (Requests::new(), Time::ZERO.plus(COLLECTION_GRACE));
         let (tenant, entry) = (Arena::default().insert(()), Arena::default().insert(()));
         let lane = LaneId::new(0, Class::Default);
-        let new = NewRequest { tenant, lane, cost: 5, arrival: Time::ZERO, deadline, route: 0, has_short_wait: false };
+        let new = NewRequest {
+            tenant,
+            lane,
+            cost: 5,
+            arrival: Time::ZERO,
+            deadline,
+            route: 0,
+            has_short_wait: false,
+        };
         let request = requests.insert_deferred(new, false);
         assert_eq!((requests.due(deadline), requests.oldest_deferred()), (None, Some(request.id)));
 
