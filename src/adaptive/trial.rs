@@ -38,6 +38,8 @@ pub(super) struct Trial {
     pub(super) median: f64,
     /// In seconds: the latency of the request that a slot picked at random was held by.
     pub(super) hold: f64,
+    /// `hold` as a multiple of the mean latency, which is one plus the squared coefficient of variation.
+    pub(super) dispersion: f64,
 }
 
 /// The logarithm of a ratio of latencies.
@@ -102,10 +104,18 @@ fn take_kind<'a>(answers: &mut &'a [Answer], kind: u32) -> &'a [Answer] {
     taken
 }
 
+/// The shift of one quantile.
+struct Difference {
+    value: f32,
+    /// Within a kind, slow requests count for more, as they do in the backend's load. A quick request
+    /// that is matched with a slow one, because the mix has changed, then counts for little.
+    weight: f32,
+}
+
 /// The matched quantiles of two trials.
 #[derive(Default)]
 struct Pairs {
-    differences: Vec<f32>,
+    differences: Vec<Difference>,
     /// Estimates of the standard deviation from nearby quantiles, which a second mode does not inflate.
     spreads: Vec<f32>,
     counts: [usize; 2],
@@ -122,7 +132,14 @@ impl Pairs {
             let around = [(doubled - 1) / 2, doubled / 2].map(|index| answers[index].log_latency);
             (around[0] + around[1]) / 2.0
         };
-        self.differences.extend((0..pairs).map(|pair| quantile(own, pair) - quantile(other, pair)));
+        let first = self.differences.len();
+        self.differences.extend((0..pairs).map(|pair| {
+            let (own, other) = (quantile(own, pair), quantile(other, pair));
+            Difference { value: own - other, weight: (super::k("w", 1.0) as f32 * (own.min(other) + super::k("g", 0.0) as f32 * (own - other).abs())).exp() }
+        }));
+        let added = &mut self.differences[first..];
+        let mean = added.iter().map(|pair| pair.weight).sum::<f32>() / pairs as f32;
+        added.iter_mut().for_each(|pair| pair.weight /= mean);
         for (answers, count) in [own, other].into_iter().zip(&mut self.counts) {
             // A kind that is mostly in one trial adds few pairs, and so little precision.
             *count += answers.len().min(8 * pairs);
@@ -140,14 +157,24 @@ impl Pairs {
         if count < LEAST_PAIRS {
             return None;
         }
-        self.differences.sort_unstable_by(f32::total_cmp);
-        let middle = &self.differences[count / 4..count - count / 4];
-        let mean = middle.iter().sum::<f32>() / middle.len() as f32;
+        self.differences.sort_unstable_by(|a, b| a.value.total_cmp(&b.value));
+        let (low, high) = (count as f32 / 4.0, count as f32 * 0.75);
+        let (mut below, mut sum, mut squares) = (0.0, 0.0, 0.0);
+        let mut quartiles = [0.0; 2];
+        for &Difference { value, weight } in &self.differences {
+            sum += value * ((below + weight).clamp(low, high) - f32::clamp(below, low, high));
+            for (quartile, rank) in quartiles.iter_mut().zip([low, high]) {
+                *quartile = if below < rank { value } else { *quartile };
+            }
+            (below, squares) = (below + weight, squares + weight * weight);
+        }
         let median = self.spreads.len() / 2;
         let spread = *self.spreads.select_nth_unstable_by(median, f32::total_cmp).1;
         // Kinds that disagree with each other are a further reason for doubt.
-        let spread = 1.1 * f64::from(spread.max((middle[middle.len() - 1] - middle[0]) / 2.0));
-        Some((mean.into(), self.counts.map(|count| spread * spread / count as f64)))
+        let spread = 1.1 * spread.max((quartiles[1] - quartiles[0]) / 2.0);
+        // Unequal weights make the sample smaller in effect (Kish, "Survey Sampling", 1965).
+        let variance = f64::from(spread * spread * squares / count as f32);
+        Some(((sum / (high - low)).into(), self.counts.map(|count| variance / count as f64)))
     }
 }
 

@@ -17,6 +17,7 @@ pub(super) struct Window {
     /// How many requests have ended, counted or not.
     ended: usize,
     opened_at: Option<f64>,
+    is_first: bool,
     answers: Vec<Answer>,
     /// These two are for answers, and for failures.
     counts: [usize; 2],
@@ -37,6 +38,11 @@ impl Window {
         Self { opened_at: Some(now), ..Self::default() }
     }
 
+    /// A window that starts with the first request that ends.
+    pub(super) fn first() -> Self {
+        Self { is_first: true, ..Self::default() }
+    }
+
     /// A window that ignores what began before `settled_at`, however few are in flight.
     pub(super) fn not_before(settled_at: f64) -> Self {
         Self { settled_at: Some(settled_at), ..Self::default() }
@@ -46,7 +52,9 @@ impl Window {
     pub(super) fn add(&mut self, reading: &Reading, ceiling: usize, usual: Option<f64>) {
         let now = reading.now.as_secs_f64();
         for sample in reading.samples {
-            if self.opened_at.is_none() {
+            if self.is_first {
+                self.opened_at.get_or_insert(now);
+            } else if self.opened_at.is_none() {
                 let is_fresh = self.settled_at.is_some_and(|at| sample.start >= at);
                 self.freshness = if is_fresh { self.freshness + 1 } else { self.freshness / 2 };
                 self.opened_at = (self.freshness as usize > ceiling.min(16) / 4).then_some(now);
@@ -93,6 +101,16 @@ impl Window {
         self.counts[0] + self.counts[1]
     }
 
+    /// The mean number in flight when a request began.
+    pub(super) fn mean_in_flight(&self) -> f64 {
+        self.in_flight / self.count() as f64
+    }
+
+    /// The latency of the quickest answer.
+    pub(super) fn shortest(&self) -> f64 {
+        self.answers.iter().map(|answer| f64::from(answer.log_latency)).fold(f64::INFINITY, f64::min).exp()
+    }
+
     /// The seconds for which it has been open.
     pub(super) fn age(&self, now: f64) -> f64 {
         self.opened_at.map_or(0.0, |at| now - at)
@@ -116,10 +134,11 @@ impl Window {
             failed: self.counts[1] as f64 / count as f64,
             wasted: self.seconds[1] / seconds,
             hold: self.squared_seconds / seconds,
+            dispersion: self.squared_seconds * count as f64 / seconds / seconds,
             refused: self.refused as f64 / count as f64,
             is_truncated: 5 * self.cut_short > count,
             count,
-            in_flight: self.in_flight / count as f64,
+            in_flight: self.mean_in_flight(),
             full: self.full as f64 / count as f64,
             median: median.map_or(self.seconds[1] / count as f64, f64::from),
         })

@@ -1,0 +1,114 @@
+//! The ceiling, and the steps by which it moves between probes.
+
+use std::f64::consts::LN_2;
+
+const SMALLEST_STRIDE: f64 = 0.03;
+const USUAL_STRIDE: f64 = 0.1;
+
+/// Invariant: a ceiling that is infinite has the reason `open`.
+#[derive(Clone, Debug)]
+pub(super) struct Steering {
+    /// The ceiling before rounding.
+    limit: f64,
+    reason: &'static str,
+    /// The most that the next step may be. It doubles while the ceiling rises, and shrinks at a turn.
+    stride: f64,
+    /// The last ceiling at which latency was on target, or zero.
+    last_good: f64,
+    /// Where to go on from once a backend that failed everything answers again.
+    resume_at: f64,
+}
+
+impl Steering {
+    pub(super) fn new(limit: f64) -> Self {
+        let reason = if limit.is_finite() { "starting" } else { "open" };
+        Self { limit, reason, stride: LN_2, last_good: 0.0, resume_at: 0.0 }
+    }
+
+    pub(super) fn limit(&self) -> f64 {
+        self.limit
+    }
+
+    pub(super) fn ceiling(&self) -> usize {
+        self.limit.round() as usize
+    }
+
+    pub(super) fn reason(&self) -> &'static str {
+        self.reason
+    }
+
+    pub(super) fn set(&mut self, limit: f64, reason: &'static str) {
+        (self.limit, self.reason) = (limit, if limit.is_finite() { reason } else { "open" });
+    }
+
+    /// How far above the baseline latency should be. A short queue keeps the backend busy. The part
+    /// that is one request long gives a small replica its place beside a large one.
+    pub(super) fn target(&self) -> f64 {
+        (1.2 + super::k("one", 1.0) / self.limit.max(2.0)).ln()
+    }
+
+    /// Whether the ceiling rises quickly, so that every trial confirms the baseline.
+    pub(super) fn is_climbing(&self) -> bool {
+        self.reason == "rising" && self.stride > 0.4
+    }
+
+    /// Whether steps down have gone on for so long that the baseline is in doubt.
+    pub(super) fn has_sunk(&self) -> bool {
+        self.limit < 0.8 * self.last_good
+    }
+
+    /// Whether the ceiling is above any that is known to be good.
+    pub(super) fn is_untried(&self) -> bool {
+        self.last_good > 0.0 && self.limit > self.last_good + 0.5
+    }
+
+    /// The ceiling to return to after a cut that turns out to be needless.
+    pub(super) fn highest_recent(&self) -> f64 {
+        self.limit.max(self.last_good)
+    }
+
+    /// Latency is `room` below the target, at a ceiling that binds.
+    pub(super) fn raise(&mut self, room: f64, capacity: f64) {
+        self.last_good = self.limit.min(capacity);
+        let limit = self.limit.max(std::mem::take(&mut self.resume_at) / self.stride.exp());
+        if room > self.target() / 2.0 {
+            self.set(limit * self.stride.exp(), "rising");
+            self.stride = (2.0 * self.stride).min(LN_2);
+        } else {
+            self.stride = USUAL_STRIDE;
+            self.set(limit * (room / 2.0).exp(), "steady");
+        }
+    }
+
+    /// Latency is `excess` above the target, at a ceiling that binds.
+    pub(super) fn lower(&mut self, excess: f64) {
+        if self.is_untried() {
+            let step = (self.limit / self.last_good).ln();
+            let is_cliff = excess > step;
+            self.stride = if is_cliff { (step / 4.0).max(SMALLEST_STRIDE) } else { USUAL_STRIDE };
+            self.set((self.limit * (-excess * 0.7).exp()).max(self.last_good), "falling");
+        } else {
+            self.stride = self.stride.min(USUAL_STRIDE);
+            self.set(self.limit * (-excess / 2.0).max(-USUAL_STRIDE).exp(), "falling");
+        }
+    }
+
+    /// Latency is on target with `in_flight` running, and the ceiling held nothing back.
+    pub(super) fn stay(&mut self, in_flight: f64) {
+        self.last_good = if self.limit.is_finite() { self.limit } else { in_flight };
+        self.set(self.limit, "underused");
+    }
+
+    /// A probe has ended. `may_climb` says that nothing suggests that the backend is full.
+    pub(super) fn settle(&mut self, limit: f64, last_good: f64, may_climb: bool) {
+        (self.last_good, self.stride) = (last_good, if may_climb { LN_2 } else { USUAL_STRIDE });
+        self.set(limit, "steady");
+    }
+
+    /// Nearly everything fails with `load` running, so there is no goodput to lose by a deep cut.
+    pub(super) fn collapse(&mut self, load: f64) {
+        self.resume_at = self.resume_at.max(self.last_good / 2.0);
+        (self.last_good, self.stride) = (0.0, LN_2);
+        self.set(load / 3.0, "overloaded");
+    }
+}
