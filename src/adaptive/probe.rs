@@ -4,27 +4,28 @@
 use std::f64::consts::LN_2;
 
 use super::trial::{Shift, Trial};
-use super::k;
 
-/// A cut is between a third and three quarters.
-pub(super) const LEAST_DEPTH: f64 = 0.405;
-pub(super) const GREATEST_DEPTH: f64 = 2.0 * LN_2;
+/// A cut is between a third and three quarters. A third is more than the target is above the
+/// baseline, so a baseline cannot creep up.
+const LEAST_DEPTH: f64 = 0.405;
+const GREATEST_DEPTH: f64 = 2.0 * LN_2;
 /// If latency fell by this part of what the load did, the backend may still have a queue.
 const QUEUED: f64 = 0.7;
 
 #[derive(Clone, Debug)]
 pub(super) struct Probe {
     /// The trial before this cut.
-    pub(super) before: Trial,
+    before: Trial,
     /// The ceiling to return to if the backend had no queue.
-    pub(super) restore: f64,
-    pub(super) depth: f64,
+    restore: f64,
+    depth: f64,
     /// Whether it came by the clock, with nothing looking wrong.
-    pub(super) is_routine: bool,
-    /// Whether an earlier cut of the same probe found a queue.
-    pub(super) found_queue: bool,
+    is_routine: bool,
+    /// Whether it holds back requests that would have run at once, and has found no queue yet.
+    is_costly: bool,
+    found_queue: bool,
     /// Whether the cut before this one changed nothing.
-    pub(super) was_flat: bool,
+    was_flat: bool,
 }
 
 /// What a cut did.
@@ -47,6 +48,63 @@ impl Effect {
 }
 
 impl Probe {
+    pub(super) fn new(before: &Trial, restore: f64, depth: f64, is_routine: bool) -> Self {
+        Self {
+            before: before.clone(),
+            restore,
+            depth: depth.clamp(LEAST_DEPTH, GREATEST_DEPTH),
+            is_routine,
+            is_costly: !before.is_limited(),
+            found_queue: false,
+            was_flat: false,
+        }
+    }
+
+    /// The next cut, after `trial` was made at the ceiling `limit`.
+    pub(super) fn deeper(&self, trial: &Trial, effect: &Effect, limit: f64, depth: f64) -> Self {
+        let restore = match effect.shows_queue() {
+            true => 1.2 * limit,
+            false if effect.fall > 0.2 => self.restore.min(1.2 * self.before.in_flight),
+            false => self.restore,
+        };
+        let found_queue = self.found_queue || effect.shows_queue();
+        let is_costly = self.is_costly && !found_queue;
+        Self { is_costly, found_queue, ..Self::new(trial, restore, depth, false) }
+    }
+
+    /// A second, small cut after one that changed nothing. It gives other replicas time to cut too.
+    pub(super) fn again(&self, trial: &Trial, effect: &Effect, limit: f64) -> Self {
+        Self { was_flat: true, ..self.deeper(trial, effect, limit, LEAST_DEPTH) }
+    }
+
+    pub(super) fn before(&self) -> &Trial {
+        &self.before
+    }
+
+    pub(super) fn restore(&self) -> f64 {
+        self.restore
+    }
+
+    pub(super) fn depth(&self) -> f64 {
+        self.depth
+    }
+
+    pub(super) fn is_routine(&self) -> bool {
+        self.is_routine
+    }
+
+    pub(super) fn is_costly(&self) -> bool {
+        self.is_costly
+    }
+
+    pub(super) fn found_queue(&self) -> bool {
+        self.found_queue
+    }
+
+    pub(super) fn was_flat(&self) -> bool {
+        self.was_flat
+    }
+
     /// `None` if the trials have too little in common.
     pub(super) fn effect(&self, trial: &Trial) -> Option<Effect> {
         let change = trial.shift_from(&self.before)?;
@@ -54,19 +112,18 @@ impl Probe {
         Some(Effect { cut, fall: -change.value, change })
     }
 
-    /// Whether it holds back requests that would otherwise have run at once, for no known reason.
-    pub(super) fn is_costly(&self) -> bool {
-        self.before.full <= 0.5 && !self.found_queue
-    }
-
-    /// Whether `trial`, which has lasted `age` seconds, is enough to go by.
+    /// Whether `trial`, which has lasted `age` seconds, is enough to go by. The more a probe costs,
+    /// the less precision it waits for.
     pub(super) fn is_decided_by(&self, trial: &Trial, age: f64) -> bool {
-        if age > if self.is_costly() { k("costly", 1.5) } else { k("plong", 8.0) } * self.before.hold.max(trial.hold) {
-            return true;
-        }
-        self.effect(trial).is_some_and(|Effect { cut, fall, change }| {
-            let is_clear = fall.abs() - 2.0 * change.error > QUEUED * cut.max(0.2);
-            is_clear || change.own_error <= k("pp", 0.07)
-        })
+        let (latencies, precision) = match self.is_costly {
+            true => (1.5, 0.07),
+            false if self.depth > 0.6 || !self.is_routine => (5.0, 0.07),
+            false => (10.0, 0.04),
+        };
+        age > latencies * self.before.hold.max(trial.hold)
+            || self.effect(trial).is_some_and(|Effect { cut, fall, change }| {
+                let is_clear = fall.abs() - 2.0 * change.error > QUEUED * cut.max(0.2);
+                is_clear || change.own_error <= precision
+            })
     }
 }

@@ -19,7 +19,7 @@ pub(crate) enum Ending {
 /// One request that has ended.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Sample {
-    /// When it was granted its slot, in seconds of wall-clock time.
+    /// When it was granted its slot, on the clock of `Reading::now`.
     pub(crate) start: f64,
     /// In seconds: its time in the service, and before that in the queue.
     pub(crate) latency: f32,
@@ -63,8 +63,9 @@ impl std::fmt::Debug for Samples {
 
 /// A partition at one step.
 pub(crate) struct Reading<'a> {
-    /// Since the Unix epoch, so that replicas agree on it.
-    pub(crate) now: Duration,
+    /// In seconds since `origin`, which is a time since the Unix epoch.
+    pub(crate) now: f64,
+    pub(crate) origin: Duration,
     /// The most that the ceiling can be, whatever the limiter says.
     pub(crate) capacity: usize,
     pub(crate) in_flight: usize,

@@ -4,46 +4,61 @@
 //! only its part of a shared queue. So probes start at multiples of a period of wall-clock time. Periods
 //! are powers of two, so replicas that choose different ones still meet at the longer.
 
+use super::sample::Reading;
 use super::trial::Trial;
-use super::k;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Schedule {
     /// How many probes in a row have agreed with the baseline. Each makes the period longer.
     confirmations: u32,
-    /// The wall-clock time of the last look, in seconds.
+    /// Whether latency has moved in a way that this limiter's own load does not explain.
+    suspects_others: bool,
     checked_at: f64,
+    was_observing: bool,
 }
 
 impl Schedule {
     pub(super) fn confirm(&mut self) {
+        self.suspects_others &= !self.is_confirmed();
         self.confirmations = self.confirmations.saturating_add(1);
-    }
-
-    pub(super) fn is_confirmed(&self) -> bool {
-        self.confirmations > 0
     }
 
     pub(super) fn doubt(&mut self) {
         self.confirmations = 0;
     }
 
-    pub(super) fn is_due(&self, latest: &Trial, now: f64) -> bool {
-        let is_limiting = latest.full > 0.5;
-        let (latencies, least_seconds) = match (self.confirmations, is_limiting) {
+    pub(super) fn is_confirmed(&self) -> bool {
+        self.confirmations > 0
+    }
+
+    pub(super) fn suspect_others(&mut self) {
+        self.suspects_others = true;
+    }
+
+    pub(super) fn suspects_others(&self) -> bool {
+        self.suspects_others
+    }
+
+    /// A limiter that started low has a baseline without a queue of its own. It needs the wall clock
+    /// only once it suspects that others share the backend.
+    pub(super) fn is_due(&self, latest: &Trial, reading: &Reading, started_open: bool) -> bool {
+        let (latencies, least_seconds) = match (self.confirmations, latest.is_limited()) {
+            (0, true) => (16.0, 1.0),
+            (1, true) => (64.0, 2.0),
+            (_, true) => (128.0, 4.0),
             (0, false) => (4.0, 0.25),
-            (0, true) => (k("p0", 16.0), 1.0),
-            (1, true) => (k("p1", 64.0), 2.0),
-            (_, true) => (k("p2", 128.0), 4.0),
             (1, false) => (128.0, 8.0),
             (_, false) => (1024.0, 64.0),
         };
         let period = (latencies * latest.hold).max(least_seconds).log2().ceil().exp2();
-        (now / period).floor() * period > self.checked_at
+        let is_shared = started_open || self.suspects_others;
+        let phase = if is_shared { reading.origin.as_secs_f64() % period } else { 0.0 };
+        let turn = |time: f64| ((time + phase) / period).floor();
+        turn(reading.now) > turn(self.checked_at) || self.was_observing
     }
 
-    /// Whatever was due by `now` has been started or skipped.
-    pub(super) fn advance(&mut self, now: f64) {
-        self.checked_at = now;
+    /// Whatever was due by now has been started or skipped.
+    pub(super) fn advance(&mut self, reading: &Reading) {
+        (self.checked_at, self.was_observing) = (reading.now, reading.is_observing);
     }
 }

@@ -44,12 +44,7 @@ impl Steering {
     /// How far above the baseline latency should be. A short queue keeps the backend busy. The part
     /// that is one request long gives a small replica its place beside a large one.
     pub(super) fn target(&self) -> f64 {
-        (1.2 + super::k("one", 1.0) / self.limit.max(2.0)).ln()
-    }
-
-    /// Whether the ceiling rises quickly, so that every trial confirms the baseline.
-    pub(super) fn is_climbing(&self) -> bool {
-        self.reason == "rising" && self.stride > 0.4
+        (1.2 + 0.7 / self.limit.max(2.0)).ln()
     }
 
     /// Whether steps down have gone on for so long that the baseline is in doubt.
@@ -72,7 +67,10 @@ impl Steering {
         self.last_good = self.limit.min(capacity);
         let limit = self.limit.max(std::mem::take(&mut self.resume_at) / self.stride.exp());
         if room > self.target() / 2.0 {
-            self.set(limit * self.stride.exp(), "rising");
+            if self.stride >= USUAL_STRIDE {
+                self.stride = self.stride.max(room.min(self.target()));
+            }
+            self.set((limit * self.stride.exp()).max(limit.round() + 0.5), "rising");
             self.stride = (2.0 * self.stride).min(LN_2);
         } else {
             self.stride = USUAL_STRIDE;

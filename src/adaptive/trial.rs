@@ -8,6 +8,10 @@
 const RARE: usize = 3;
 /// Fewer matched quantiles than this say nothing.
 const LEAST_PAIRS: usize = 6;
+/// The part of the quantiles that is left out at each end.
+const TRIM: f32 = 0.15;
+/// A merged trial keeps about this many answers, so that old ones fade.
+const MOST_MERGED: usize = 600;
 /// A tenth of the requests being refused counts as latency 1.37 times as long.
 const REFUSAL_WEIGHT: f64 = 3.0;
 
@@ -36,6 +40,8 @@ pub(super) struct Trial {
     pub(super) full: f64,
     /// In seconds: the median of the answers' latencies.
     pub(super) median: f64,
+    /// The same, unless slow failures have made that longer than the real answers took.
+    pub(super) usual: f64,
     /// In seconds: the latency of the request that a slot picked at random was held by.
     pub(super) hold: f64,
     /// `hold` as a multiple of the mean latency, which is one plus the squared coefficient of variation.
@@ -43,7 +49,7 @@ pub(super) struct Trial {
 }
 
 /// The logarithm of a ratio of latencies.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Shift {
     pub(super) value: f64,
     /// The same, without the penalty for refusals.
@@ -53,10 +59,21 @@ pub(super) struct Shift {
     pub(super) own_error: f64,
 }
 
+impl Shift {
+    pub(super) fn is_negligible(&self) -> bool {
+        self.value.abs() < 0.1 + self.error
+    }
+}
+
 impl Trial {
+    /// Whether the ceiling held most of its requests back.
+    pub(super) fn is_limited(&self) -> bool {
+        self.full > 0.5
+    }
+
     /// Whether there is no goodput left to lose.
     pub(super) fn has_collapsed(&self) -> bool {
-        self.failed > 0.9 && self.wasted > 0.9
+        self.failed > 0.94 && self.wasted > 0.94
     }
 
     /// How much slower this trial was than `earlier`, or `None` if they have too little in common.
@@ -87,6 +104,14 @@ impl Trial {
             error: (own + other).sqrt(),
             own_error: own.sqrt(),
         })
+    }
+
+    /// Adds the answers of a trial that measured the same thing, once shifted by `offset`.
+    pub(super) fn merge(&mut self, earlier: &Self, offset: f64) {
+        let shifted = |&answer: &Answer| Answer { log_latency: answer.log_latency + offset as f32, ..answer };
+        let is_kept = |&(index, _): &(usize, &Answer)| earlier.answers.len() < MOST_MERGED || index % 3 != 1;
+        self.answers.extend(earlier.answers.iter().enumerate().filter(is_kept).map(|(_, answer)| shifted(answer)));
+        self.answers.sort_unstable_by(|a, b| a.kind.cmp(&b.kind).then(a.log_latency.total_cmp(&b.log_latency)));
     }
 
     fn refusal_penalty(&self) -> f64 {
@@ -135,10 +160,14 @@ impl Pairs {
         let first = self.differences.len();
         self.differences.extend((0..pairs).map(|pair| {
             let (own, other) = (quantile(own, pair), quantile(other, pair));
-            Difference { value: own - other, weight: (super::k("w", 1.0) as f32 * (own.min(other) + super::k("g", 0.0) as f32 * (own - other).abs())).exp() }
+            Difference { value: own - other, weight: own.min(other).exp() }
         }));
         let added = &mut self.differences[first..];
-        let mean = added.iter().map(|pair| pair.weight).sum::<f32>() / pairs as f32;
+        let sum = |pairs: &[Difference], power| pairs.iter().map(|pair| pair.weight.powi(power)).sum::<f32>();
+        // Without a cap, the noisy tail of a smooth distribution would decide.
+        let cap = sum(added, 2) / sum(added, 1) / 4.0;
+        added.iter_mut().for_each(|pair| pair.weight = pair.weight.min(cap));
+        let mean = sum(added, 1) / pairs as f32;
         added.iter_mut().for_each(|pair| pair.weight /= mean);
         for (answers, count) in [own, other].into_iter().zip(&mut self.counts) {
             // A kind that is mostly in one trial adds few pairs, and so little precision.
@@ -151,19 +180,19 @@ impl Pairs {
         }
     }
 
-    /// The interquartile mean of the differences, and the variance that each trial adds to it.
+    /// The trimmed mean of the differences, and the variance that each trial adds to it.
     fn estimate(mut self) -> Option<(f64, [f64; 2])> {
         let count = self.differences.len();
         if count < LEAST_PAIRS {
             return None;
         }
         self.differences.sort_unstable_by(|a, b| a.value.total_cmp(&b.value));
-        let (low, high) = (count as f32 / 4.0, count as f32 * 0.75);
+        let (low, high) = (count as f32 * TRIM, count as f32 * (1.0 - TRIM));
         let (mut below, mut sum, mut squares) = (0.0, 0.0, 0.0);
         let mut quartiles = [0.0; 2];
         for &Difference { value, weight } in &self.differences {
             sum += value * ((below + weight).clamp(low, high) - f32::clamp(below, low, high));
-            for (quartile, rank) in quartiles.iter_mut().zip([low, high]) {
+            for (quartile, rank) in quartiles.iter_mut().zip([count as f32 * 0.25, count as f32 * 0.75]) {
                 *quartile = if below < rank { value } else { *quartile };
             }
             (below, squares) = (below + weight, squares + weight * weight);

@@ -50,7 +50,7 @@ impl Window {
 
     /// `usual` is how long an answer takes. Whatever failed sooner was not waiting for the backend.
     pub(super) fn add(&mut self, reading: &Reading, ceiling: usize, usual: Option<f64>) {
-        let now = reading.now.as_secs_f64();
+        let now = reading.now;
         for sample in reading.samples {
             if self.is_first {
                 self.opened_at.get_or_insert(now);
@@ -60,7 +60,7 @@ impl Window {
                 self.opened_at = (self.freshness as usize > ceiling.min(16) / 4).then_some(now);
                 continue;
             }
-            self.record(sample, usual);
+            self.record(sample, usual, now);
         }
         // Adopted work can keep more in flight for good, so enough endings will do too.
         self.ended += reading.samples.len();
@@ -69,13 +69,15 @@ impl Window {
         }
     }
 
-    fn record(&mut self, sample: &Sample, usual: Option<f64>) {
+    fn record(&mut self, sample: &Sample, usual: Option<f64>, now: f64) {
         let latency = f64::from(sample.latency);
         let is_slow = latency >= usual.map_or(SLOW_ERROR, |usual| 2.0 * usual);
+        let is_outage = sample.was_full && self.counts[0] == 0 && self.age(now) > SLOW_ERROR;
         let had_time = sample.latency > sample.waited && latency >= usual.unwrap_or(0.0);
         let counts_as = match sample.ending {
             Ending::Responded => Some(sample.latency),
             Ending::Overloaded | Ending::Failed if is_slow => Some(2.0 * sample.latency),
+            Ending::Failed if is_outage => Some(2.0 * sample.latency),
             Ending::HungUp if had_time => Some(2.0 * sample.latency),
             Ending::Overloaded => None,
             Ending::HungUp => return self.cut_short += 1,
@@ -129,6 +131,7 @@ impl Window {
             .then(|| answers.select_nth_unstable_by(middle, by_latency).1.log_latency.exp());
         answers.sort_unstable_by(|a, b| a.kind.cmp(&b.kind).then(by_latency(a, b)));
         let seconds = (self.seconds[0] + self.seconds[1]).max(f64::MIN_POSITIVE);
+        let median = median.map_or(self.seconds[1] / count as f64, f64::from);
         Some(Trial {
             answers,
             failed: self.counts[1] as f64 / count as f64,
@@ -140,7 +143,8 @@ impl Window {
             count,
             in_flight: self.mean_in_flight(),
             full: self.full as f64 / count as f64,
-            median: median.map_or(self.seconds[1] / count as f64, f64::from),
+            median,
+            usual: median.min(self.seconds[0] / self.counts[0] as f64),
         })
     }
 }

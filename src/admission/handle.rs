@@ -10,14 +10,15 @@ use crate::adaptive::{Reading, Sample, Samples};
 use crate::decision::Decision;
 use crate::name::Name;
 use crate::policy::Fallback;
-use crate::scheduler::{Cursor, Occupancy, Scheduler, TenantReport, WeightFactors};
+use crate::scheduler::{Time, Cursor, Occupancy, Scheduler, TenantReport, WeightFactors};
 use crate::telemetry::PartitionSeries;
 
 /// A partition's counts, all from one moment.
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(feature = "fleet"), allow(dead_code))]
 pub(crate) struct Levels {
-    wall_clock: Duration,
+    origin: Duration,
+    now: f64,
     queue_budget: usize,
     is_observing: bool,
     pub(crate) capacity: usize,
@@ -30,10 +31,11 @@ pub(crate) struct Levels {
 }
 
 impl Levels {
-    pub(super) fn of(scheduler: &Scheduler, wall_clock: Duration) -> Self {
+    pub(super) fn of(scheduler: &Scheduler, origin: Duration, now: Time) -> Self {
         let (Occupancy { in_flight, queued }, limits) = (scheduler.occupancy(), scheduler.limits());
         Self {
-            wall_clock,
+            origin,
+            now: now.since(Time::ZERO).as_secs_f64(),
             queue_budget: limits.queue_budget,
             is_observing: limits.observe,
             capacity: limits.capacity,
@@ -47,9 +49,9 @@ impl Levels {
 
     pub(crate) fn reading<'a>(&self, samples: &'a [Sample]) -> Reading<'a> {
         let Self {
-            wall_clock: now, capacity, in_flight, queued, queue_budget, is_observing, ..
+            origin, now, capacity, in_flight, queued, queue_budget, is_observing, ..
         } = *self;
-        Reading { now, capacity, in_flight, queued, queue_budget, is_observing, samples }
+        Reading { now, origin, capacity, in_flight, queued, queue_budget, is_observing, samples }
     }
 }
 
@@ -79,7 +81,7 @@ impl PartitionHandle {
         let now = partition.time_at(super::sync::now());
         Some(partition.locked(|state, _| {
             let (scheduler, latency) = (&state.scheduler, &state.latency);
-            let levels = Levels::of(scheduler, latency.wall_clock(now));
+            let levels = Levels::of(scheduler, latency.origin(), now);
             (levels, latency.timings(), latency.samples_since(earlier))
         }))
     }

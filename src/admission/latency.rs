@@ -72,8 +72,8 @@ impl LatencyRecorder {
         self.running.get(id).is_some()
     }
 
-    pub(super) fn wall_clock(&self, time: Time) -> Duration {
-        self.origin + time.since(Time::ZERO)
+    pub(super) fn origin(&self) -> Duration {
+        self.origin
     }
 
     pub(super) fn start(&mut self, id: RequestId, grant: Grant) {
@@ -94,7 +94,7 @@ impl LatencyRecorder {
             (grant, &mut self.timings);
         let latency = now.since(at);
         if ending == Ending::Responded {
-            let micros = latency.as_micros().max(1) as u64;
+            let micros = ((latency.as_nanos() + 500) / 1000).max(1) as u64;
             timings.responses = timings.responses.wrapping_add(1);
             timings.response_micros = timings.response_micros.wrapping_add(micros);
         }
@@ -103,7 +103,7 @@ impl LatencyRecorder {
         if self.samples.len() == Samples::MAX {
             self.samples.pop_front();
         }
-        let start = self.wall_clock(at).as_secs_f64();
+        let start = at.since(Time::ZERO).as_secs_f64();
         let sample = Sample {
             start,
             latency: latency.as_secs_f32(),

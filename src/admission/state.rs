@@ -70,7 +70,7 @@ impl State {
     #[inline(never)]
     fn step_ceiling(&mut self, events: &mut Events) {
         let (now, capacity) = (self.scheduler.now(), self.scheduler.limits().capacity);
-        let mut levels = Levels::of(&self.scheduler, self.latency.wall_clock(now));
+        let mut levels = Levels::of(&self.scheduler, self.latency.origin(), now);
         levels.capacity = capacity.min(self.feed_ceiling());
         if let Some(decision) = self.adaptive.step(now, levels, &self.latency) {
             self.apply_ceilings(events);

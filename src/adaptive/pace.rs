@@ -1,0 +1,74 @@
+//! How long requests have lately taken, and so how long to watch them before deciding anything.
+
+use std::time::Duration;
+
+use super::sample::Reading;
+use super::trial::Trial;
+
+pub(super) const LEAST_SAMPLES: usize = 10;
+const SHORTEST_TRIAL: f64 = 0.01;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Pace {
+    /// These are the last trial's.
+    median: Option<f64>,
+    hold: f64,
+    is_failing: bool,
+    /// The highest of recent trials, because a short trial can miss the slow requests altogether.
+    dispersion: f64,
+    last_ending: f64,
+    /// How many stalls there have been since then.
+    stalls: i32,
+}
+
+impl Pace {
+    /// `usual` is how long an answer takes without a queue.
+    pub(super) fn learn(&mut self, trial: &Trial, usual: Option<f64>) {
+        // Quick refusals say nothing of how long work takes.
+        let least = usual.filter(|_| trial.has_collapsed()).unwrap_or(0.0);
+        (self.median, self.hold) = (Some(trial.median.max(least)), trial.hold.max(least));
+        self.dispersion = trial.dispersion.min(10.0).max(self.dispersion * 0.95);
+        self.is_failing = trial.failed > 0.5 && !trial.has_collapsed();
+    }
+
+    pub(super) fn hold(&self) -> f64 {
+        self.hold
+    }
+
+    /// The time between two steps.
+    pub(super) fn interval(&self) -> Duration {
+        let seconds = self.median.map_or(0.002, |median| (median / 8.0).clamp(0.001, 0.25));
+        Duration::from_secs_f64(seconds)
+    }
+
+    /// Whether a window is worth a look.
+    pub(super) fn may_look(&self, count: usize, age: f64, ceiling: usize, least_age: f64) -> bool {
+        // Where many fail anyway, a few failures or answers in a row are chance.
+        let least_count = match self.is_failing {
+            true => 3 * LEAST_SAMPLES,
+            false => LEAST_SAMPLES.min(ceiling.saturating_mul(3)),
+        };
+        count >= least_count && age >= least_age.max(SHORTEST_TRIAL)
+    }
+
+    /// The fewest samples that can stand for the mix of quick and slow requests.
+    pub(super) fn least_samples(&self) -> usize {
+        LEAST_SAMPLES.max((8.0 * self.dispersion) as usize)
+    }
+
+    pub(super) fn watch(&mut self, reading: &Reading) {
+        if !reading.samples.is_empty() || reading.queued == 0 {
+            (self.last_ending, self.stalls) = (reading.now, 0);
+        }
+    }
+
+    /// Whether requests wait and none has ended for a long time. Each stall makes that four times longer.
+    pub(super) fn is_stalled(&self, now: f64) -> bool {
+        let patience = self.hold.max(SHORTEST_TRIAL) * 4f64.powi(self.stalls + 1);
+        self.median.is_some() && now - self.last_ending > patience
+    }
+
+    pub(super) fn count_stall(&mut self) {
+        self.stalls += 1;
+    }
+}
