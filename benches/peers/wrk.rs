@@ -66,6 +66,7 @@ pub fn hello_world() {
         ("no layer", bare()),
         ("fair admission", layered(admission)),
         ("fair admission, production policy", layered(production_admission)),
+        ("fair admission, auto", layered(|_| Admission::auto())),
         ("fair admission, with Prometheus", with_prometheus(|| layered(admission))),
         ("only an extension and a body", wrapping()),
         ("a layer that does nothing", bare().layer(Identity::new())),

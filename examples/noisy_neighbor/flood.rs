@@ -9,12 +9,22 @@ use axum::http::Request;
 use hyper_util::client::legacy::{Client, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 use tower::BoxError;
 
-/// Requests a second from all noisy tenants together, and from each quiet one.
-pub const NOISY_RATE: f64 = 4000.0;
+pub const QUIET_TENANTS: usize = 4;
+/// Requests a second from each of them.
 pub const QUIET_RATE: f64 = 20.0;
+
+#[derive(Clone, Copy)]
+pub struct Flood {
+    pub noisy_tenants: usize,
+    /// Requests a second from all of them together.
+    pub noisy_rate: f64,
+    /// When a client hangs up.
+    pub patience: Duration,
+    pub length: Duration,
+}
 
 pub struct Outcome {
     pub tenant: String,
@@ -25,20 +35,18 @@ pub struct Outcome {
     pub served_in_time: usize,
 }
 
-/// Reports on the quiet tenants, and then the noisy ones.
-pub async fn run(
-    server: SocketAddr,
-    noisy: usize,
-    length: Duration,
-) -> Result<Vec<Outcome>, BoxError> {
-    let quiet = (1..=4).map(|n| (format!("quiet-{n}"), QUIET_RATE));
-    let noisy = (1..=noisy).map(|n| (format!("noisy-{n}"), NOISY_RATE / noisy as f64));
-    let end = Instant::now() + length;
-    let tenants = quiet
-        .chain(noisy)
-        .zip(1..)
-        .map(|((name, rate), seed)| tenant(server, name, rate, seed, end));
-    futures::future::try_join_all(tenants).await
+impl Flood {
+    /// Reports on the quiet tenants, and then the noisy ones.
+    pub async fn run(self, server: SocketAddr) -> Result<Vec<Outcome>, BoxError> {
+        let noisy_rate = self.noisy_rate / self.noisy_tenants as f64;
+        let quiet = (1..=QUIET_TENANTS).map(|n| (format!("quiet-{n}"), QUIET_RATE));
+        let noisy = (1..=self.noisy_tenants).map(|n| (format!("noisy-{n}"), noisy_rate));
+        let tenants = quiet
+            .chain(noisy)
+            .zip(1..)
+            .map(|((name, rate), seed)| tenant(server, name, rate, seed, self));
+        futures::future::try_join_all(tenants).await
+    }
 }
 
 async fn tenant(
@@ -46,8 +54,9 @@ async fn tenant(
     tenant: String,
     rate: f64,
     seed: u64,
-    end: Instant,
+    flood: Flood,
 ) -> Result<Outcome, BoxError> {
+    let end = Instant::now() + flood.length;
     let mut connector = HttpConnector::new();
     connector.set_nodelay(true);
     let client = Client::builder(TokioExecutor::new()).http2_only(true).build(connector);
@@ -59,20 +68,19 @@ async fn tenant(
         let request = Request::get(format!("http://{server}/"))
             .header("x-tenant", &tenant)
             .body(Body::empty())?;
-        let (sent, response) = (Instant::now(), client.request(request));
+        let (sent, response) = (Instant::now(), timeout(flood.patience, client.request(request)));
         answers.spawn(async move {
-            response.await.map(|response| (response.status(), sent, Instant::now()))
+            // A server may close a connection on which very many requests were cancelled.
+            let response = response.await.ok()?.ok()?;
+            response.status().is_success().then(|| (sent, Instant::now()))
         });
     }
 
     let mut outcome =
         Outcome { tenant, sent: answers.len(), latencies: Vec::new(), served_in_time: 0 };
-    for answer in answers.join_all().await {
-        let (status, sent, answered) = answer?;
-        if status.is_success() {
-            outcome.latencies.push(answered - sent);
-            outcome.served_in_time += usize::from(answered <= end);
-        }
+    for (sent, answered) in answers.join_all().await.into_iter().flatten() {
+        outcome.latencies.push(answered - sent);
+        outcome.served_in_time += usize::from(answered <= end);
     }
     outcome.latencies.sort();
     Ok(outcome)
@@ -80,6 +88,18 @@ async fn tenant(
 
 impl Outcome {
     pub const HEADING: &str = "  served      p50      p99";
+
+    /// All of `outcomes` as one.
+    pub fn total(outcomes: &[Self]) -> Self {
+        let mut latencies: Vec<_> = outcomes.iter().flat_map(|one| one.latencies.clone()).collect();
+        latencies.sort();
+        Self {
+            tenant: "total".into(),
+            sent: outcomes.iter().map(|one| one.sent).sum(),
+            latencies,
+            served_in_time: outcomes.iter().map(|one| one.served_in_time).sum(),
+        }
+    }
 }
 
 impl fmt::Display for Outcome {

@@ -1,19 +1,23 @@
-//! Floods one axum app on loopback, behind tower's own limit and then behind this crate's, and
-//! shows what each tenant got.
+//! Floods one axum app on loopback, behind this crate's limit and behind others, and shows what each
+//! tenant got.
 //!
 //! `cargo run --release --example noisy_neighbor`
 
 pub mod flood;
+pub mod limits;
 
 use std::io::Write;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::error_handling::HandleErrorLayer;
 use axum::http::{HeaderName, StatusCode};
 use axum::serve::ListenerExt;
 use axum::{Router, routing::get};
-use flood::Outcome;
+use flood::{Flood, Outcome, QUIET_RATE, QUIET_TENANTS};
+use limits::Limit;
+use tokio::sync::Semaphore;
 use tower::{BoxError, ServiceBuilder};
 use tower_fair_admission::{
     Admission, FairAdmissionLayer, HeaderExtractor, Policy, PolicyBuilder, TenantPolicy,
@@ -22,11 +26,38 @@ use tower_fair_admission::{
 const SLOTS: usize = 16;
 const QUEUE: usize = 128;
 const WORK: Duration = Duration::from_millis(20);
-const ROUND: Duration = Duration::from_secs(5);
 const ROWS: usize = 7;
+/// Five times what the server can do, from clients that wait for as long as it takes.
+pub const PATIENT: Flood = Flood {
+    noisy_tenants: 8,
+    noisy_rate: 4000.0,
+    patience: Duration::from_secs(60),
+    length: Duration::from_secs(3),
+};
+/// Twice what it can do, from clients that hang up.
+pub const IMPATIENT: Flood = Flood {
+    noisy_tenants: 8,
+    noisy_rate: 1600.0,
+    patience: Duration::from_millis(500),
+    length: Duration::from_secs(6),
+};
 
 fn app() -> Router {
     Router::new().route("/", get(async || tokio::time::sleep(WORK).await))
+}
+
+/// A backend with a queue of its own, as a database has. Work goes on after its client has left.
+pub fn app_with_pool() -> Router {
+    let pool = Arc::new(Semaphore::new(SLOTS));
+    let work = move || {
+        let pool = pool.clone();
+        let job = tokio::spawn(async move {
+            let _connection = pool.acquire().await;
+            tokio::time::sleep(WORK).await;
+        });
+        async { drop(job.await) }
+    };
+    Router::new().route("/", get(work))
 }
 
 /// First come, first served; 429 when the buffer is full.
@@ -68,15 +99,15 @@ pub async fn serve(app: Router) -> Result<SocketAddr, BoxError> {
     Ok(address)
 }
 
-async fn round(title: &str, app: Router, noisy: usize) -> Result<Vec<Outcome>, BoxError> {
+async fn round(title: &str, app: Router, flood: Flood) -> Result<Vec<Outcome>, BoxError> {
     eprint!("  {title:<22}");
-    let progress = tokio::spawn(async {
+    let progress = tokio::spawn(async move {
         loop {
-            tokio::time::sleep(ROUND / 25).await;
+            tokio::time::sleep(flood.length / 25).await;
             eprint!(".");
         }
     });
-    let outcomes = flood::run(serve(app).await?, noisy, ROUND).await;
+    let outcomes = flood.run(serve(app).await?).await;
     progress.abort();
     eprintln!();
     outcomes
@@ -84,10 +115,37 @@ async fn round(title: &str, app: Router, noisy: usize) -> Result<Vec<Outcome>, B
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
-    let mut out = std::io::stdout();
+    let out = &mut std::io::stdout();
+    with_no_numbers(out).await?;
+    with_a_known_capacity(out).await
+}
+
+async fn with_no_numbers(out: &mut impl Write) -> Result<(), BoxError> {
+    let Flood { noisy_tenants, noisy_rate, patience, length } = IMPATIENT;
     writeln!(
         out,
-        "The server runs {SLOTS} requests at once, each for {WORK:?}, and queues {QUEUE}."
+        "A backend runs {SLOTS} requests at once, each for {WORK:?}, and nobody is told so."
+    )?;
+    writeln!(
+        out,
+        "{noisy_tenants} noisy tenants send {noisy_rate} requests a second; four quiet ones send {QUIET_RATE} each."
+    )?;
+    writeln!(out, "Clients hang up after {patience:?}.")?;
+    let mut rows = Vec::new();
+    for limit in Limit::all(SLOTS) {
+        let outcomes = round(&limit.name(), limit.around(app_with_pool()), IMPATIENT).await?;
+        let goodput = Outcome::total(&outcomes).served_in_time as f64 / length.as_secs_f64();
+        let quiet = Outcome::total(&outcomes[..QUIET_TENANTS]);
+        rows.push(format!("  {:22}{goodput:>8.0}/s   {quiet}", limit.name()));
+    }
+    writeln!(out, "\n{:>63}\n{:>34}   {}", "quiet tenants", "goodput", Outcome::HEADING)?;
+    Ok(writeln!(out, "{}", rows.join("\n"))?)
+}
+
+async fn with_a_known_capacity(out: &mut impl Write) -> Result<(), BoxError> {
+    writeln!(
+        out,
+        "\nNow both limits are set to {SLOTS}, with a queue of {QUEUE}, and clients wait."
     )?;
     let cases = [
         (1, policy(), "One noisy tenant sends"),
@@ -102,11 +160,11 @@ async fn main() -> Result<(), BoxError> {
         writeln!(
             out,
             "\n{who} {} requests a second; four quiet ones send {} each.",
-            flood::NOISY_RATE,
-            flood::QUIET_RATE
+            PATIENT.noisy_rate, QUIET_RATE
         )?;
-        let tower = round("tower limit + buffer", behind_tower(), noisy).await?;
-        let fair = round("fair admission", behind_fair_admission(policy)?, noisy).await?;
+        let flood = Flood { noisy_tenants: noisy, ..PATIENT };
+        let tower = round("tower limit + buffer", behind_tower(), flood).await?;
+        let fair = round("fair admission", behind_fair_admission(policy)?, flood).await?;
 
         writeln!(out, "\n{:12}{:>26}   {:>26}", "", "tower limit + buffer", "fair admission")?;
         writeln!(out, "  {:10}{heading}   {heading}", "tenant", heading = Outcome::HEADING)?;
@@ -117,7 +175,7 @@ async fn main() -> Result<(), BoxError> {
             writeln!(out, "  and {} more noisy tenants", fair.len() - ROWS)?;
         }
         let rate = |outcomes: &[Outcome]| {
-            outcomes.iter().map(|o| o.served_in_time).sum::<usize>() as f64 / ROUND.as_secs_f64()
+            Outcome::total(outcomes).served_in_time as f64 / flood.length.as_secs_f64()
         };
         writeln!(out, "  {:10}{:>24.0}/s   {:>24.0}/s", "total", rate(&tower), rate(&fair))?;
     }

@@ -229,7 +229,10 @@ impl Limiter {
                 false if shift.latency < target + ALARM => self.steering.limit(),
                 false => (1.25 * self.load(trial, reading)).min(self.steering.limit()),
             };
-            self.cut(Probe::new(trial, restore, shift.latency - shift.error - target, false), reading);
+            self.cut(
+                Probe::new(trial, restore, shift.latency - shift.error - target, false),
+                reading,
+            );
         } else if is_limited && excess > shift.own_error / 2.0 {
             self.steering.lower(excess);
         }
@@ -254,7 +257,13 @@ impl Limiter {
     }
 
     /// Cuts again while there may be more queue to remove, and otherwise ends the probe.
-    fn after_probe(&mut self, probe: &Probe, trial: &Trial, shift: Option<Shift>, reading: &Reading) {
+    fn after_probe(
+        &mut self,
+        probe: &Probe,
+        trial: &Trial,
+        shift: Option<Shift>,
+        reading: &Reading,
+    ) {
         let Some(effect) = probe.effect(trial) else {
             self.baseline = Some(Baseline::new(trial, 0.0));
             self.schedule.confirm();
@@ -262,7 +271,7 @@ impl Limiter {
         };
         let (limit, shift) = (self.steering.limit(), shift.unwrap_or_default());
         let excess = shift.latency - shift.error - self.steering.target();
-        let is_idle_cut = effect.cut > 0.2 && effect.fall < 0.3 * effect.cut;
+        let is_idle_cut = effect.cut > 0.2 && effect.fall.abs() < 0.3 * effect.cut;
         if is_idle_cut && shift.value > 0.15 + 2.0 * shift.error {
             self.schedule.suspect_others();
         }
@@ -317,7 +326,11 @@ impl Limiter {
         let is_busy = reading.in_flight as f64 >= latest.in_flight / 2.0;
         let is_wanted = match latest.is_limited() {
             true => self.steering.ceiling() > 2,
-            false => self.starts_open && latest.count >= 3 * LEAST_SAMPLES && latest.in_flight >= LIGHT_LOAD,
+            false => {
+                self.starts_open
+                    && latest.count >= 3 * LEAST_SAMPLES
+                    && latest.in_flight >= LIGHT_LOAD
+            }
         };
         let is_joint = latest.is_limited() && self.schedule.suspects_others();
         let is_needless = self.has_room && (!is_joint || self.steering.reason() == "at_capacity");
@@ -326,7 +339,8 @@ impl Limiter {
             // Some replicas may miss a joint probe, so the others must cut enough to make up for them.
             let depth = self.steering.target() + if is_joint { 0.7 } else { 0.19 };
             let all_have_cut = reading.now + CLOCK_SKEW + latest.median / 2.0;
-            self.window = if is_joint { Window::not_before(all_have_cut) } else { Window::default() };
+            self.window =
+                if is_joint { Window::not_before(all_have_cut) } else { Window::default() };
             self.cut(Probe::new(latest, self.steering.limit(), depth, true), reading);
         }
     }
@@ -335,8 +349,9 @@ impl Limiter {
     fn keep_moving(&mut self, reading: &Reading) {
         let is_stalled = self.pace.is_stalled(reading.now);
         let is_crowded = reading.queued > reading.queue_budget / 2;
-        let gives_up =
-            |probe: &mut Probe| probe.is_routine() && (is_stalled || (is_crowded && probe.is_costly()));
+        let gives_up = |probe: &mut Probe| {
+            probe.is_routine() && (is_stalled || (is_crowded && probe.is_costly()))
+        };
         let is_full = reading.in_flight >= self.steering.ceiling();
         if let Some(probe) = self.probe.take_if(gives_up) {
             self.schedule.confirm();
@@ -360,7 +375,8 @@ impl Limiter {
             Some(latest) => (latest.in_flight, 2.0 * self.pace.hold()),
             None if self.baseline.is_none() && count >= 3 => {
                 // Only the earliest requests have been answered, and that was long ago.
-                let load = Some(self.window.mean_in_flight()).filter(|load| in_flight > 6.0 * load)?;
+                let load =
+                    Some(self.window.mean_in_flight()).filter(|load| in_flight > 6.0 * load)?;
                 (load, 3.0 * self.window.shortest())
             }
             None => return None,

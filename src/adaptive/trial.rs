@@ -108,10 +108,16 @@ impl Trial {
 
     /// Adds the answers of a trial that measured the same thing, once shifted by `offset`.
     pub(super) fn merge(&mut self, earlier: &Self, offset: f64) {
-        let shifted = |&answer: &Answer| Answer { log_latency: answer.log_latency + offset as f32, ..answer };
-        let is_kept = |&(index, _): &(usize, &Answer)| earlier.answers.len() < MOST_MERGED || index % 3 != 1;
-        self.answers.extend(earlier.answers.iter().enumerate().filter(is_kept).map(|(_, answer)| shifted(answer)));
-        self.answers.sort_unstable_by(|a, b| a.kind.cmp(&b.kind).then(a.log_latency.total_cmp(&b.log_latency)));
+        let shifted =
+            |&answer: &Answer| Answer { log_latency: answer.log_latency + offset as f32, ..answer };
+        let is_kept =
+            |&(index, _): &(usize, &Answer)| earlier.answers.len() < MOST_MERGED || index % 3 != 1;
+        self.answers.extend(
+            earlier.answers.iter().enumerate().filter(is_kept).map(|(_, answer)| shifted(answer)),
+        );
+        self.answers.sort_unstable_by(|a, b| {
+            a.kind.cmp(&b.kind).then(a.log_latency.total_cmp(&b.log_latency))
+        });
     }
 
     fn refusal_penalty(&self) -> f64 {
@@ -163,7 +169,9 @@ impl Pairs {
             Difference { value: own - other, weight: own.min(other).exp() }
         }));
         let added = &mut self.differences[first..];
-        let sum = |pairs: &[Difference], power| pairs.iter().map(|pair| pair.weight.powi(power)).sum::<f32>();
+        let sum = |pairs: &[Difference], power| {
+            pairs.iter().map(|pair| pair.weight.powi(power)).sum::<f32>()
+        };
         // Without a cap, the noisy tail of a smooth distribution would decide.
         let cap = sum(added, 2) / sum(added, 1) / 4.0;
         added.iter_mut().for_each(|pair| pair.weight = pair.weight.min(cap));
@@ -192,7 +200,9 @@ impl Pairs {
         let mut quartiles = [0.0; 2];
         for &Difference { value, weight } in &self.differences {
             sum += value * ((below + weight).clamp(low, high) - f32::clamp(below, low, high));
-            for (quartile, rank) in quartiles.iter_mut().zip([count as f32 * 0.25, count as f32 * 0.75]) {
+            for (quartile, rank) in
+                quartiles.iter_mut().zip([count as f32 * 0.25, count as f32 * 0.75])
+            {
                 *quartile = if below < rank { value } else { *quartile };
             }
             (below, squares) = (below + weight, squares + weight * weight);

@@ -110,7 +110,11 @@ impl Window {
 
     /// The latency of the quickest answer.
     pub(super) fn shortest(&self) -> f64 {
-        self.answers.iter().map(|answer| f64::from(answer.log_latency)).fold(f64::INFINITY, f64::min).exp()
+        self.answers
+            .iter()
+            .map(|answer| f64::from(answer.log_latency))
+            .fold(f64::INFINITY, f64::min)
+            .exp()
     }
 
     /// The seconds for which it has been open.

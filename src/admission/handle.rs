@@ -10,7 +10,7 @@ use crate::adaptive::{Reading, Sample, Samples};
 use crate::decision::Decision;
 use crate::name::Name;
 use crate::policy::Fallback;
-use crate::scheduler::{Time, Cursor, Occupancy, Scheduler, TenantReport, WeightFactors};
+use crate::scheduler::{Cursor, Occupancy, Scheduler, TenantReport, Time, WeightFactors};
 use crate::telemetry::PartitionSeries;
 
 /// A partition's counts, all from one moment.
@@ -48,9 +48,8 @@ impl Levels {
     }
 
     pub(crate) fn reading<'a>(&self, samples: &'a [Sample]) -> Reading<'a> {
-        let Self {
-            origin, now, capacity, in_flight, queued, queue_budget, is_observing, ..
-        } = *self;
+        let Self { origin, now, capacity, in_flight, queued, queue_budget, is_observing, .. } =
+            *self;
         Reading { now, origin, capacity, in_flight, queued, queue_budget, is_observing, samples }
     }
 }

@@ -28,12 +28,13 @@ fn partition(partition: &PartitionSnapshot) -> Value {
         FeedState::Expired => "expired",
         FeedState::Ended => "ended",
     });
-    json!({
+    let bounded = |limit: usize| Some(limit).filter(|&limit| limit != usize::MAX);
+    let mut entry = json!({
         "name": partition.name(),
         "draining": partition.is_draining(),
         "observing": partition.is_observing(),
-        "capacity": partition.capacity(),
-        "ceiling": partition.ceiling(),
+        "capacity": bounded(partition.capacity()),
+        "ceiling": bounded(partition.ceiling()),
         "feed_state": feed_state,
         "adaptive_ceiling": partition.adaptive_ceiling(),
         "adaptive_ceiling_age_seconds": partition.adaptive_ceiling_age().map(|age| age.as_secs_f64()),
@@ -43,7 +44,11 @@ fn partition(partition: &PartitionSnapshot) -> Value {
         "tracked_tenants": partition.tracked_tenants(),
         "classes": Map::from_iter(Class::ALL.map(class)),
         "top_tenants": Value::from_iter(partition.top_tenants().iter().map(tenant)),
-    })
+    });
+    if partition.rejected_early() > 0 {
+        entry["rejected_early"] = partition.rejected_early().into();
+    }
+    entry
 }
 
 fn tenant(tenant: &TenantSnapshot) -> Value {

@@ -79,12 +79,16 @@ fn under_overload_goodput_is_near_that_of_the_best_fixed_ceiling() {
         ceilings.dedup();
         let fixed = |ceiling| scenario.run(Policy::auto().adaptive(false).capacity(ceiling), seed);
         let path = format!("/tmp/best{seed}"); //DBG
-        let best = std::fs::read_to_string(&path).map(|s| s.parse().unwrap()).unwrap_or_else(|_| { //DBG
-        let best = ceilings
-            .into_iter()
-            .map(|ceiling| scenario.goodput(&fixed(ceiling)))
-            .fold(0.0, f64::max);
-        std::fs::write(&path, best.to_string()).unwrap(); best }); //DBG
+        let best =
+            std::fs::read_to_string(&path).map(|s| s.parse().unwrap()).unwrap_or_else(|_| {
+                //DBG
+                let best = ceilings
+                    .into_iter()
+                    .map(|ceiling| scenario.goodput(&fixed(ceiling)))
+                    .fold(0.0, f64::max);
+                std::fs::write(&path, best.to_string()).unwrap();
+                best
+            }); //DBG
         let ratio = scenario.goodput(&scenario.run_auto(seed)) / best;
         if ratio < 0.86 {
             println!("seed {seed}: {ratio:.2} of {best:.2} in {scenario:.3?}");
@@ -94,7 +98,11 @@ fn under_overload_goodput_is_near_that_of_the_best_fixed_ceiling() {
     let mut ratios: Vec<_> = cases().map(ratio).collect();
     ratios.sort_by(f64::total_cmp);
     let [worst, low, median] = [0.0, 0.05, 0.5].map(|part| quantile(&ratios, part));
-    println!("goodput: mean {:.3}, {} low", ratios.iter().map(|r| r.min(1.0)).sum::<f64>() / ratios.len() as f64, ratios.iter().filter(|r| **r < 0.85).count()); //DBG
+    println!(
+        "goodput: mean {:.3}, {} low",
+        ratios.iter().map(|r| r.min(1.0)).sum::<f64>() / ratios.len() as f64,
+        ratios.iter().filter(|r| **r < 0.85).count()
+    ); //DBG
     println!("goodput: median {median:.3}, 5th percentile {low:.3}, worst {worst:.3}");
     assert!(median >= 0.95 && low >= 0.85);
 }

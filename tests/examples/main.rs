@@ -27,10 +27,12 @@ use tower_fair_admission::CapacityRevision;
 #[tokio::test]
 async fn noisy_neighbor_serves_quiet_tenants_only_with_fair_admission() {
     use noisy_neighbor::{
-        behind_fair_admission, behind_tower, flood, policy, policy_with_headroom, serve,
+        PATIENT, behind_fair_admission, behind_tower, flood::Flood, policy, policy_with_headroom,
+        serve,
     };
     let quiet_lost = async |app, noisy| {
-        let outcomes = flood::run(serve(app).await.unwrap(), noisy, secs(1.0)).await.unwrap();
+        let flood = Flood { noisy_tenants: noisy, length: secs(1.0), ..PATIENT };
+        let outcomes = flood.run(serve(app).await.unwrap()).await.unwrap();
         assert!(
             outcomes[4..].iter().any(|noisy| noisy.latencies.len() < noisy.sent),
             "no overload"
@@ -40,6 +42,18 @@ async fn noisy_neighbor_serves_quiet_tenants_only_with_fair_admission() {
     assert!(quiet_lost(behind_tower(), 8).await > 0);
     assert_eq!(quiet_lost(behind_fair_admission(policy()).unwrap(), 8).await, 0);
     assert_eq!(quiet_lost(behind_fair_admission(policy_with_headroom()).unwrap(), 100).await, 0);
+}
+
+#[tokio::test]
+async fn noisy_neighbor_serves_impatient_quiet_tenants_with_no_numbers() {
+    use noisy_neighbor::flood::{Flood, Outcome};
+    use noisy_neighbor::{IMPATIENT, app_with_pool, limits::Limit, serve};
+    let quiet_served = async |limit: Limit| {
+        let server = serve(limit.around(app_with_pool())).await.unwrap();
+        let outcomes = Flood { length: secs(3.0), ..IMPATIENT }.run(server).await.unwrap();
+        Outcome::total(&outcomes[..4]).latencies.len()
+    };
+    assert!(quiet_served(Limit::Auto).await > 2 * quiet_served(Limit::None).await);
 }
 
 #[tokio::test]
