@@ -58,7 +58,11 @@ pub(crate) struct Limiter {
 impl Limiter {
     /// A limiter that limits nothing until it has evidence.
     pub(crate) fn open() -> Self {
-        Self { starts_open: true, ..Self::starting_at(f64::INFINITY) }
+        Self {
+            starts_open: true,
+            schedule: Schedule::starting_open(),
+            ..Self::starting_at(f64::INFINITY)
+        }
     }
 
     pub(crate) fn starting_at(limit: f64) -> Self {
@@ -96,10 +100,8 @@ impl Limiter {
         self.window.add(reading, before, usual);
         self.pace.watch(reading);
         if let Some((trial, shift)) = self.finished_trial(reading.now) {
-            #[rustfmt::skip] let dbg = std::env::var("k_dbg").ok().map(|v| (v, format!("{:.2} L{:.0} n{} if{:.0}/{} m{:.3} f{:.2} s{:.2}±{:.2} c{:.2?}", reading.now, self.steering.limit(), trial.count, trial.in_flight, reading.in_flight, trial.median, trial.failed, shift.map_or(f64::NAN, |s| s.value), shift.map_or(0.0, |s| s.error), self.probe.as_ref().and_then(|p| trial.shift_from(p.before())).map(|c| (c.value, c.error))), self.probe.is_some())); //DBG
             self.pace.learn(&trial, usual);
             self.learn(trial, shift, reading);
-            #[rustfmt::skip] let _ = dbg.filter(|d| d.0 == "2" || d.2 || self.probe.is_some()).map(|d| println!("{} > {:.0}{:.2}", d.1.replace("Some", "").replace("cNone", ""), self.steering.limit(), self.steering.reason())); //DBG
             self.clamp(reading);
             let is_same = self.steering.ceiling() == before;
             self.window = if is_same { Window::open(reading.now) } else { Window::default() };
@@ -213,7 +215,9 @@ impl Limiter {
         let is_draining = !is_limited && (reading.in_flight as f64) < 0.9 * trial.in_flight;
         let is_alarming = excess > ALARM + 2.0 * shift.error && !is_draining;
         if excess <= 0.0 {
-            self.raise(trial, shift.error - excess, reading);
+            // Noise must not slow a climb, unless replicas would all climb by it together.
+            let doubt = if self.schedule.suspects_others() { 0.0 } else { shift.error };
+            self.raise(trial, doubt - excess, reading);
         } else if reading.is_observing {
         } else if self.is_light(trial, reading) {
             // Nothing is learned here, but a ceiling at its least must be able to rise again.
@@ -334,7 +338,7 @@ impl Limiter {
         };
         let is_joint = latest.is_limited() && self.schedule.suspects_others();
         let is_needless = self.has_room && (!is_joint || self.steering.reason() == "at_capacity");
-        let is_due = self.schedule.is_due(latest, reading, self.starts_open);
+        let is_due = self.schedule.is_due(latest, reading);
         if is_due && is_busy && is_wanted && !is_needless && !self.is_light(latest, reading) {
             // Some replicas may miss a joint probe, so the others must cut enough to make up for them.
             let depth = self.steering.target() + if is_joint { 0.7 } else { 0.19 };

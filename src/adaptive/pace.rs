@@ -72,3 +72,21 @@ impl Pace {
         self.stalls += 1;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::Sample;
+    use super::*;
+
+    #[test]
+    fn each_stall_needs_a_longer_silence_until_a_request_ends() {
+        let mut pace = Pace::default();
+        assert!(!pace.is_stalled(1000.0));
+        pace.learn(&Trial { median: 1.0, hold: 1.0, ..Trial::default() }, None);
+        assert!(!pace.is_stalled(3.0) && pace.is_stalled(5.0));
+        pace.count_stall();
+        assert!(!pace.is_stalled(15.0) && pace.is_stalled(17.0));
+        pace.watch(&Reading { samples: &[Sample::default()], ..Reading::at(20.0) });
+        assert!(!pace.is_stalled(23.0) && pace.is_stalled(25.0));
+    }
+}

@@ -75,3 +75,22 @@ pub(crate) struct Reading<'a> {
     pub(crate) is_observing: bool,
     pub(crate) samples: &'a [Sample],
 }
+
+#[cfg(test)]
+impl Reading<'_> {
+    /// One request runs, one waits, and none has ended.
+    pub(super) fn at(now: f64) -> Self {
+        let (origin, capacity) = (Duration::ZERO, usize::MAX);
+        let (in_flight, queued, queue_budget) = (1, 1, 1024);
+        Self {
+            now,
+            origin,
+            capacity,
+            in_flight,
+            queued,
+            queue_budget,
+            is_observing: false,
+            samples: &[],
+        }
+    }
+}

@@ -110,3 +110,19 @@ impl Steering {
         self.set(load / 3.0, "overloaded");
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_too_far_goes_back_no_further_than_the_last_good_ceiling() {
+        let mut steering = Steering::new(16.0);
+        steering.raise(steering.target(), f64::INFINITY);
+        assert_eq!(steering.ceiling(), 32);
+        steering.lower(5.0);
+        assert_eq!((steering.ceiling(), steering.has_sunk()), (16, false));
+        (0..5).for_each(|_| steering.lower(0.15));
+        assert!(steering.has_sunk());
+    }
+}

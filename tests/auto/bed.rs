@@ -200,9 +200,6 @@ impl Scenario {
             for source in 0..self.traffic.len() {
                 spawn_local(world.clone().drive(source, Rng::with_seed(seed << 8 | source as u64)));
             }
-            if std::env::var_os("TRACE").is_some() {
-                spawn_local(world.clone().trace());
-            }
             for &(at, fault) in &self.faults {
                 sleep_until(world.start + secs(at)).await;
                 match fault {
@@ -303,29 +300,5 @@ impl World {
             }
         }
         !matches!(result, Ok(Err(_)))
-    }
-
-    /// Prints each change of the replicas' ceilings.
-    async fn trace(self: Rc<Self>) {
-        let mut last = Vec::new();
-        loop {
-            sleep(secs(self.scenario.window.end / 2000.0)).await;
-            let snapshots: Vec<_> =
-                self.replicas.borrow().iter().map(Admission::snapshot).collect();
-            let decisions: Vec<_> =
-                snapshots.iter().filter_map(|s| s.partitions()[0].decision()).collect();
-            if decisions != last {
-                let show = |d: &tower_fair_admission::capacity::Decision| {
-                    format!("{}{:.2}", d.ceiling().unwrap_or(0), d.reason())
-                };
-                let running: usize = snapshots.iter().map(|snapshot| snapshot.in_flight()).sum();
-                print!(
-                    "{:.2}:{}({running}) ",
-                    self.now(),
-                    decisions.iter().map(show).collect::<Vec<_>>().join(",")
-                );
-                last = decisions;
-            }
-        }
     }
 }

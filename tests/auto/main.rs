@@ -2,7 +2,11 @@
 
 mod backend;
 mod bed;
+#[path = "../support/client.rs"]
+mod client;
 mod overload;
 mod random;
+mod responses;
+mod settings;
 #[path = "../support/mod.rs"]
 mod support;

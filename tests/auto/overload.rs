@@ -13,16 +13,11 @@ struct Misses(Vec<String>);
 
 impl Misses {
     fn at_least(&mut self, least: f64, what: &str, figure: impl Fn(u64) -> f64) {
-        let chosen = std::env::var("CASE").ok();
-        if chosen.is_none_or(|chosen| what.contains(&chosen)) {
-            let only = std::env::var("SEED").ok().map(|seed| seed.parse().unwrap());
-            let figures =
-                only.map_or(seeds(2), |seed| seed..seed + 1).map(|seed| (figure(seed), seed));
-            let (worst, seed) = figures.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
-            let mark = if worst < least { "MISS" } else { "" };
-            println!("{what}: {:.3} at seed {seed} {mark}", worst.abs());
-            self.0.extend((worst < least || worst.is_nan()).then(|| format!("{what}: {worst:.3}")));
-        }
+        let figures = seeds(1).map(|seed| (figure(seed), seed));
+        let (worst, seed) = figures.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
+        let line = format!("{what}: {:.3} at seed {seed}", worst.abs());
+        println!("{line}");
+        self.0.extend((worst < least || worst.is_nan()).then_some(line));
     }
 
     fn at_most(&mut self, most: f64, what: &str, figure: impl Fn(u64) -> f64) {

@@ -25,7 +25,8 @@ fn flooded() -> Line {
 fn with_an_observing_partition() -> Policy {
     let policy = Policy::builder()
         .partition("default", PartitionPolicy::new(2))
-        .partition("trial", PartitionPolicy::new(1).observe(true));
+        .partition("trial", PartitionPolicy::new(1).observe(true))
+        .partition("automatic", PartitionPolicy::auto());
     policy.build().unwrap()
 }
 
@@ -145,6 +146,10 @@ async fn the_page_updates_live_and_names_stay_text() {
     );
     assert!(dom.contains("in flight, but this is not enforced"), "{dom}");
     assert!(dom.contains("<td>visitor-3</td>") && dom.contains("ceiling 2"), "{dom}");
+    assert!(
+        dom.contains("ceiling unlimited") && dom.contains("open · nothing is limited"),
+        "{dom}"
+    );
     let queued_line = dom
         .split(r#"<polyline class="queued" points=""#)
         .nth(1)
