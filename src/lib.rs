@@ -3,24 +3,23 @@
 //! When a service is full, this crate decides whose request runs next, so that one noisy tenant
 //! cannot take it away from the others. Requests wait in per-tenant queues inside four priority
 //! [classes](Class), and are dispatched by hierarchical weighted fair queueing.
+//! [`Admission::auto`] also finds out when the service is full, so it needs no numbers.
 //!
 //! ```
 //! # #[cfg(feature = "http")] {
 //! use axum::{Router, extract::Request, routing::get};
-//! use tower_fair_admission::{Admission, FairAdmissionLayer, Policy, Ticket};
+//! use tower_fair_admission::{Admission, FairAdmissionLayer, Ticket};
 //!
 //! // Your authentication middleware puts this in the request's extensions.
 //! #[derive(Clone)]
 //! struct Account(String);
 //!
-//! let admission = Admission::new(Policy::builder().capacity(64).build()?);
-//! let layer = FairAdmissionLayer::new(admission, |request: &Request| {
+//! let layer = FairAdmissionLayer::new(Admission::auto(), |request: &Request| {
 //!     request.extensions().get::<Account>().map(|account| Ticket::new(&account.0))
 //! });
 //! let app: Router = Router::new().route("/", get(async || "hello")).layer(layer.http());
 //! // Add authentication after this, so that it runs first. A request without a ticket gets 403.
 //! # }
-//! # Ok::<(), tower_fair_admission::PolicyError>(())
 //! ```
 //!
 //! | To | Use |
@@ -31,7 +30,8 @@
 //! | set weights, queue limits and timeouts | [`PolicyBuilder`] |
 //! | share by tokens or rows instead of time | [`Charge::Cost`], [`Permit::settle`], [`Meter`] |
 //! | move the ceiling while running | [`Admission::with_feed`], [`Admission::reconfigure`] |
-//! | find the ceiling automatically | [`capacity`] |
+//! | set a capacity that you know | [`Policy::builder`] |
+//! | find the ceiling of LLM engines, or by a rule of your own | [`capacity`] |
 //! | see who is flooding | [`Admission::snapshot`] |
 //!
 //! # Features

@@ -115,6 +115,12 @@ pub fn latency_controller(backend: Bare) -> Limited {
     FairAdmissionLayer::new(admission, tenant).layer(backend).boxed_clone()
 }
 
+pub fn auto(backend: Bare) -> Limited {
+    let admission = Admission::new(Policy::auto().queue_timeout(Duration::MAX).build().unwrap());
+    let tenant = |client: &usize| Ticket::new((client % 20).to_string());
+    FairAdmissionLayer::new(admission, tenant).layer(backend).boxed_clone()
+}
+
 /// What the backend saw during ten service times.
 #[derive(Clone, Copy, Debug)]
 pub struct Sample {

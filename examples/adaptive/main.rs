@@ -9,7 +9,7 @@ pub mod plot;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bench::{Bare, Limited, Limiter, Phase, Record, latency_controller, run};
+use bench::{Bare, Limited, Limiter, Phase, Record, auto, latency_controller, run};
 use tower::{BoxError, Layer, ServiceExt};
 use tower_acc::{Aimd, Algorithm, ConcurrencyLimitLayer, Gradient2, Vegas};
 
@@ -31,27 +31,32 @@ fn main() -> Result<(), BoxError> {
     let runtime = |paused| {
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(paused).build()
     };
-    let simulate = |phases: &[Phase]| {
-        runtime(true).map(|runtime| runtime.block_on(run(latency_controller, phases, 1)))
+    let simulate = |limiter: Limiter, phases: &[Phase]| {
+        runtime(true).map(|runtime| runtime.block_on(run(limiter, phases, 1)))
     };
     let usual = Phase::USUAL;
 
     println!("Goodput and latency from {} service times after each step\n", bench::SETTLING);
     println!("{:<36}{:>16}{:>16}{:>16}", "", "64 at once", "16", "64");
-    let records = simulate(&usual.steps())?;
-    print_row("LatencyController, 20 ms", &records);
-    for (name, phase) in [
-        ("  2 ms", Phase { service: Duration::from_millis(2), ..usual }),
-        ("  2 s", Phase { service: Duration::from_secs(2), ..usual }),
-        ("  lognormal, sigma 0.5", Phase { spread: 0.5, ..usual }),
-        ("  lognormal, sigma 1", Phase { spread: 1.0, ..usual }),
-        ("  slower when overloaded", Phase { thrashes: true, ..usual }),
-    ] {
-        print_row(name, &simulate(&phase.steps())?);
+    let limiters: [(&str, Limiter); 2] =
+        [("auto", auto), ("LatencyController", latency_controller)];
+    for (name, limiter) in limiters {
+        for (name, phase) in [
+            (&*format!("{name}, 20 ms"), usual),
+            ("  2 ms", Phase { service: Duration::from_millis(2), ..usual }),
+            ("  2 s", Phase { service: Duration::from_secs(2), ..usual }),
+            ("  lognormal, sigma 0.5", Phase { spread: 0.5, ..usual }),
+            ("  lognormal, sigma 1", Phase { spread: 1.0, ..usual }),
+            ("  slower when overloaded", Phase { thrashes: true, ..usual }),
+        ] {
+            print_row(name, &simulate(limiter, &phase.steps())?);
+        }
+        let slower = Phase { service: 2 * usual.service, ..usual }.steps();
+        let phases = [[usual].as_slice(), &slower].concat();
+        print_row("  then 40 ms for good", &simulate(limiter, &phases)?[1..]);
     }
-    let slower = Phase { service: 2 * usual.service, ..usual }.steps();
-    print_row("  then 40 ms for good", &simulate(&[[usual].as_slice(), &slower].concat())?[1..]);
 
+    let records = simulate(latency_controller, &usual.steps())?;
     let file = PathBuf::from(std::env::args_os().nth(1).unwrap_or("adaptive.svg".into()));
     plot::draw(&records, &file)
         .map_err(|error| format!("cannot draw {}: {error}", file.display()))?;

@@ -2,7 +2,7 @@
 //!
 //! | The backend | Use |
 //! |---|---|
-//! | is anything that gets slower when it has too much to do | [`LatencyController`] |
+//! | is anything that gets slower when it has too much to do | [`adaptive`](crate::PolicyBuilder::adaptive), or [`LatencyController`] |
 //! | is a set of LLM engines that report their load | [`EngineController`] |
 //! | tells you in some other way | your own [`Controller`] |
 //!

@@ -96,7 +96,7 @@ impl Patience {
             (deadline - needed.max(deadline * least_margin)).max(deadline / 8.0)
         };
         let stated = stated.filter(|_| needed > 0.0).map(|stated| wait(stated.as_secs_f32(), 0.05));
-        let learned = self.learned(now).map(|age| wait(age, 0.375));
+        let learned = self.learned(now).map(|age| wait(age, 0.5));
         let seconds = stated.into_iter().chain(learned).reduce(f32::min)?;
         Duration::try_from_secs_f32(seconds).ok()
     }
@@ -117,9 +117,9 @@ mod tests {
         patience.hung_up(0.5, all, start);
         assert_eq!(wait(&patience, start), None);
         patience.hung_up(4.0, all, start);
-        assert_eq!(wait(&patience, start), Some(2.5));
+        assert_eq!(wait(&patience, start), Some(2.0));
         patience.rejected_early(start.next());
-        assert!(wait(&patience, start.next()) > Some(2.5));
+        assert!(wait(&patience, start.next()) > Some(2.0));
         assert_eq!(wait(&patience, (0..=MEMORY_PERIODS).fold(start, |now, _| now.next())), None);
     }
 }

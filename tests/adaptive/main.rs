@@ -1,6 +1,7 @@
 //! The controllers, against simulated backends, and the scraper.
 
 #[path = "../../examples/adaptive/bench.rs"]
+#[allow(dead_code, reason = "the tests leave out some limiters")]
 mod bench;
 #[path = "../support/client.rs"]
 mod client;

@@ -193,7 +193,7 @@ async fn a_deadline_learned_from_hang_ups_affects_one_tenant_and_fades() {
         timeout(secs(2.0), request).await.unwrap_err();
         let _blocker = earlier.unwrap_or_else(blocker);
 
-        assert!((1.0..1.9).contains(&time_to_rejection(&admission, Ticket::new("hasty")).await));
+        assert!((0.9..1.1).contains(&time_to_rejection(&admission, Ticket::new("hasty")).await));
         assert_near(time_to_rejection(&admission, Ticket::new("other")).await, 10.0, 0.01);
         sleep(secs(120.0)).await;
         assert_near(time_to_rejection(&admission, Ticket::new("hasty")).await, 10.0, 0.01);
