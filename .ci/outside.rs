@@ -5,12 +5,13 @@ include!("readme.rs");
 use tonic::transport::{Endpoint, Server, server::TcpIncoming};
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 use tower::{BoxError, ServiceExt};
+use tower_fair_admission::Policy;
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
     for (tenant, status) in [("acme", 200), ("", 403)] {
         let request = axum::http::Request::get("/").header("x-tenant", tenant).body(String::new())?;
-        assert_eq!(app()?.oneshot(request).await?.status(), status);
+        assert_eq!(app().oneshot(request).await?.status(), status);
     }
 
     let admission = Admission::new(Policy::builder().capacity(1).queue_budget(0).build()?);

@@ -25,6 +25,7 @@ pub(super) enum Eligibility {
 
 /// Why a request has its slot.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(clippy::enum_variant_names, reason = "the manual says \"out of turn\"")]
 pub(crate) enum Turn {
     Ordinary,
     /// Its class was starved by higher ones.
