@@ -238,3 +238,9 @@ fn a_bad_reload_keeps_the_running_policy() {
         assert_eq!(capacity_after(bad), (false, 2));
     }
 }
+
+#[test]
+fn a_broken_line_is_quoted_without_its_control_characters() {
+    let error = Policy::from_toml("version = 1\rcapacity = \u{1b}[2J").unwrap_err().to_string();
+    assert!(error.contains("capacity") && !error.contains(char::is_control), "{error:?}");
+}

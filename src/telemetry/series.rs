@@ -2,6 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
+use std::sync::OnceLock;
+
 use metrics::{Counter, Gauge, Histogram, Label};
 
 use super::named::NamedSeries;
@@ -21,7 +23,7 @@ struct ClassSeries {
     idle: Counter,
     would_wait: Counter,
     would_refuse: Counter,
-    rejected_early: Counter,
+    rejected_early: OnceLock<Counter>,
     cancelled: Counter,
     displacements: Counter,
     promotions: Counter,
@@ -45,7 +47,7 @@ impl ClassSeries {
             idle: names::REVOKED.counter(because(Reason::Idle)),
             would_wait: names::OBSERVED.counter(scope.with(&[class, ("would", "wait")])),
             would_refuse: names::OBSERVED.counter(scope.with(&[class, ("would", "refuse")])),
-            rejected_early: names::REJECTED_EARLY.counter(labels()),
+            rejected_early: OnceLock::new(),
             cancelled: names::CANCELLED.counter(labels()),
             displacements: names::DISPLACEMENTS.counter(labels()),
             promotions: names::PROMOTIONS.counter(labels()),
@@ -74,7 +76,7 @@ pub(crate) struct PartitionSeries {
     named: NamedSeries,
     exempt: Counter,
     unknown_partition: Counter,
-    unknown_tier: Counter,
+    unknown_tier: OnceLock<Counter>,
     capacity: Gauge,
     ceiling: Gauge,
 }
@@ -88,7 +90,7 @@ impl PartitionSeries {
             named: NamedSeries::new(&scope, rules),
             exempt: names::EXEMPT.counter(scope.with(&[])),
             unknown_partition: names::UNKNOWN_PARTITION.counter(scope.with(&[])),
-            unknown_tier: names::UNKNOWN_TIER.counter(scope.with(&[])),
+            unknown_tier: OnceLock::new(),
             capacity: names::CAPACITY.gauge(scope.with(&[])),
             ceiling: names::CEILING.gauge(scope.with(&[])),
             scope,
@@ -143,8 +145,18 @@ impl PartitionSeries {
             }
             Kind::Observed { blocked: true } => class.would_refuse.increment(1),
             Kind::Observed { blocked: false } => class.would_wait.increment(1),
-            Kind::RejectedEarly => class.rejected_early.increment(1),
-            Kind::UnknownTier => self.unknown_tier.increment(1),
+            // Most policies never have these, so they get no series until they do.
+            Kind::RejectedEarly => {
+                let labels = || self.scope.with(&[("class", event.labels.class.as_str())]);
+                class
+                    .rejected_early
+                    .get_or_init(|| names::REJECTED_EARLY.counter(labels()))
+                    .increment(1);
+            }
+            Kind::UnknownTier => {
+                let register = || names::UNKNOWN_TIER.counter(self.scope.with(&[]));
+                self.unknown_tier.get_or_init(register).increment(1);
+            }
         }
     }
 

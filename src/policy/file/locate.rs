@@ -54,7 +54,8 @@ pub(super) fn syntax_or_type(text: &str, error: &toml::de::Error) -> PolicyError
         _ if !field.is_empty() => format!("`{field}`: {}", error.message()),
         // Broken syntax leaves no keys to name, so show the line.
         Some(source) if span != Some(0..0) => {
-            format!("{}, in `{:.80}`", error.message(), source.trim())
+            let source = source.trim().replace(char::is_control, " ");
+            format!("{}, in `{source:.80}`", error.message())
         }
         _ => error.message().to_owned(),
     };
