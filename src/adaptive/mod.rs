@@ -89,6 +89,11 @@ impl Limiter {
         self.min_limit = limit.max(1) as f64;
     }
 
+    /// Whether a probe is holding back requests that the backend may have room for.
+    pub(crate) fn is_tentative(&self) -> bool {
+        self.probe.as_ref().is_some_and(Probe::is_costly)
+    }
+
     /// How long until the next step.
     pub(crate) fn interval(&self) -> Duration {
         self.pace.interval()
@@ -270,10 +275,13 @@ impl Limiter {
     ) {
         let Some(effect) = probe.effect(trial) else {
             self.baseline = Some(Baseline::new(trial, 0.0));
-            self.schedule.confirm();
+            self.schedule.doubt();
             return self.steering.set(probe.restore(), "steady");
         };
-        let (limit, shift) = (self.steering.limit(), shift.unwrap_or_default());
+        // A trial with few of the baseline's kinds is compared with it by way of the one before.
+        let indirect =
+            || Some(self.baseline.as_ref()?.shift_of(probe.before())?.then(effect.change));
+        let (limit, shift) = (self.steering.limit(), shift.or_else(indirect).unwrap_or_default());
         let excess = shift.latency - shift.error - self.steering.target();
         let is_idle_cut = effect.cut > 0.2 && effect.fall.abs() < 0.3 * effect.cut;
         if is_idle_cut && shift.value > 0.15 + 2.0 * shift.error {

@@ -3,6 +3,7 @@
 
 use std::f64::consts::LN_2;
 
+use super::pace::LEAST_SAMPLES;
 use super::trial::{Shift, Trial};
 
 /// A cut is between a third and three quarters. A third is more than the target is above the
@@ -120,10 +121,12 @@ impl Probe {
             false if self.depth > 0.6 || !self.is_routine => (5.0, 0.07),
             false => (10.0, 0.04),
         };
+        // Fair queueing serves the quiet tenants first, so the first answers may be of other kinds.
+        let Some(Effect { cut, fall, change }) = self.effect(trial) else {
+            return trial.count >= 5 * LEAST_SAMPLES;
+        };
         age > latencies * self.before.hold.max(trial.hold)
-            || self.effect(trial).is_some_and(|Effect { cut, fall, change }| {
-                let is_clear = fall.abs() - 2.0 * change.error > QUEUED * cut.max(0.2);
-                is_clear || change.own_error <= precision
-            })
+            || fall.abs() - 2.0 * change.error > QUEUED * cut.max(0.2)
+            || change.own_error <= precision
     }
 }

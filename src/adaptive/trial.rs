@@ -60,6 +60,12 @@ pub(super) struct Shift {
 }
 
 impl Shift {
+    /// This shift, followed by `next`.
+    pub(super) fn then(self, next: Self) -> Self {
+        let (value, latency) = (self.value + next.value, self.latency + next.latency);
+        Self { value, latency, error: self.error.hypot(next.error), own_error: next.own_error }
+    }
+
     pub(super) fn is_negligible(&self) -> bool {
         self.value.abs() < 0.1 + self.error
     }

@@ -44,16 +44,24 @@ impl AdaptiveCeiling {
         self.running.as_ref().map(|running| running.decision)
     }
 
-    /// Returns the decision if it has changed. An open one has no ceiling.
+    pub(super) fn is_tentative(&self) -> bool {
+        self.running.as_ref().is_some_and(|running| running.limiter.is_tentative())
+    }
+
+    /// Returns the decision if it has changed. An open one has no ceiling. The limiter chooses a load,
+    /// and `ceiling_for` gives the ceiling that allows it.
     pub(super) fn step(
         &mut self,
         now: Time,
         levels: Levels,
         recorder: &LatencyRecorder,
+        ceiling_for: impl FnOnce(usize) -> usize,
     ) -> Option<Decision> {
         let Running { limiter, timings, decision } = self.running.as_deref_mut()?;
         let samples = recorder.samples_since(std::mem::replace(timings, recorder.timings()));
         let next = limiter.step(&levels.reading(samples.as_slice()));
+        let next =
+            next.ceiling().map_or(next, |load| Decision::new(ceiling_for(load), next.reason()));
         self.next_step = now.plus(limiter.interval());
         (std::mem::replace(decision, next) != next).then_some(next)
     }

@@ -72,8 +72,13 @@ impl State {
         let (now, capacity) = (self.scheduler.now(), self.scheduler.limits().capacity);
         let mut levels = Levels::of(&self.scheduler, self.latency.origin(), now);
         levels.capacity = capacity.min(self.feed_ceiling());
-        if let Some(decision) = self.adaptive.step(now, levels, &self.latency) {
+        let (was_tentative, ceiling_for) =
+            (self.adaptive.is_tentative(), |load| self.scheduler.ceiling_for(load));
+        let decision = self.adaptive.step(now, levels, &self.latency, ceiling_for);
+        if decision.is_some() || was_tentative != self.adaptive.is_tentative() {
             self.apply_ceilings(events);
+        }
+        if let Some(decision) = decision {
             events.change_ceiling(CeilingChange {
                 decision,
                 capacity,
@@ -90,6 +95,7 @@ impl State {
     pub(super) fn apply_ceilings(&mut self, events: &mut Events) {
         let own = self.adaptive.decision().and_then(|decision| decision.ceiling());
         let ceiling = self.feed_ceiling().min(own.unwrap_or(usize::MAX));
+        self.scheduler.set_tentative(self.adaptive.is_tentative() && own == Some(ceiling));
         self.scheduler.set_adaptive_ceiling(Some(ceiling), events);
     }
 

@@ -881,6 +881,11 @@ impl Scheduler {
         self.dispatch(out);
     }
 
+    /// Says whether the next ceiling is only an experiment, which no request is preempted for.
+    pub(crate) fn set_tentative(&mut self, is_tentative: bool) {
+        self.slots.set_tentative(is_tentative);
+    }
+
     /// Service from now on counts at the scaled weights. It takes time in proportion to the names listed.
     pub(crate) fn set_weight_factors(&mut self, new: &WeightFactors, out: &mut Events) {
         let old = self.config.set_weight_factors(new.clone());
@@ -1011,6 +1016,11 @@ impl Scheduler {
 
     pub(crate) fn ceiling(&self) -> usize {
         self.slots.ceiling()
+    }
+
+    /// The least ceiling under which `load` slots can be in use, beside the reservations that are idle now.
+    pub(crate) fn ceiling_for(&self, load: usize) -> usize {
+        self.slots.ceiling_for(self.limits(), load)
     }
 
     /// How many slots headroom and reservations may be keeping from the requests that wait.

@@ -3,6 +3,9 @@
 use crate::policy::Limits;
 use crate::ticket::{Class, PerClass};
 
+/// Without it, rounding could turn a share of one in ten into one in eleven.
+const ROUNDING_MARGIN: f64 = 1.0 + 1e-9;
+
 /// Which requests of a class may take a slot.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub(super) enum Access {
@@ -44,6 +47,8 @@ pub(super) struct Slots {
     has_reservations: bool,
     headroom: usize,
     observe: bool,
+    /// Whether the ceiling is only an experiment on a backend that may be healthy.
+    is_tentative: bool,
     out_of_turn: usize,
     promotion_share: f64,
     promoted: usize,
@@ -61,6 +66,7 @@ impl Slots {
             has_reservations: false,
             headroom: 0,
             observe: false,
+            is_tentative: false,
             out_of_turn: 0,
             promotion_share: 0.0,
             promoted: 0,
@@ -71,21 +77,33 @@ impl Slots {
         slots
     }
 
-    /// Sets the ceiling, up to the capacity. Reservations are worked out afresh, higher classes
-    /// first, so that none drifts as the ceiling moves.
+    /// Sets the ceiling, up to the capacity. Reservations are worked out afresh, so that none drifts
+    /// as the ceiling moves.
     pub(super) fn configure(&mut self, limits: &Limits, ceiling: usize) {
         self.ceiling = ceiling.min(limits.capacity);
         (self.headroom, self.observe) = (limits.headroom, limits.observe);
-        // Without the margin, rounding could turn one in ten into one in eleven.
-        let margin = 1.0 + 1e-9;
-        self.promotion_share = limits.promotion_share * margin;
-        let mut left = self.ceiling.saturating_sub(1);
-        for class in Class::ALL.into_iter().rev() {
-            let by_share = (self.ceiling as f64 * limits.reserved_share[class] * margin) as usize;
-            self.reserved[class] = limits.reserved_slots[class].max(by_share).min(left);
-            left -= self.reserved[class];
-        }
+        self.promotion_share = limits.promotion_share * ROUNDING_MARGIN;
+        self.reserved = reservations(limits, self.ceiling);
         self.has_reservations = self.reserved != PerClass::default();
+    }
+
+    /// The least ceiling under which `load` slots can be in use, beside the reservations that are idle now.
+    pub(super) fn ceiling_for(&self, limits: &Limits, load: usize) -> usize {
+        let mut ceiling = load;
+        // A reserved share grows with the ceiling, so this takes a few rounds to settle.
+        for _ in 0..64 {
+            let reserved = reservations(limits, ceiling);
+            let idle = Class::ALL.map(|class| reserved[class].saturating_sub(self.by_class[class]));
+            match load.saturating_add(idle.iter().sum()) {
+                enough if enough <= ceiling => break,
+                more => ceiling = more,
+            }
+        }
+        ceiling
+    }
+
+    pub(super) fn set_tentative(&mut self, is_tentative: bool) {
+        self.is_tentative = is_tentative;
     }
 
     #[inline]
@@ -176,9 +194,10 @@ impl Slots {
     }
 
     /// Whether one slot taken from another class would let this class run. Headroom is no obstacle,
-    /// because the exchange leaves as many slots free as before.
+    /// because the exchange leaves as many slots free as before. No work is thrown away for a tentative ceiling.
     pub(super) fn would_gain_from_preemption(&self, class: Class) -> bool {
-        self.in_flight.checked_sub(1).is_some_and(|rest| self.free_for(class, rest) > 0)
+        !self.is_tentative
+            && self.in_flight.checked_sub(1).is_some_and(|rest| self.free_for(class, rest) > 0)
     }
 
     pub(super) fn is_over_reservation(&self, class: Class) -> bool {
@@ -231,6 +250,17 @@ impl Slots {
         debug_assert_eq!(self.in_flight, self.by_class.0.iter().sum::<usize>());
         debug_assert!(self.promoted + self.out_of_turn <= self.in_flight);
     }
+}
+
+/// The slots that are reserved under a ceiling. Higher classes come first, and one slot stays open to all.
+fn reservations(limits: &Limits, ceiling: usize) -> PerClass<usize> {
+    let (mut reserved, mut left) = (PerClass::default(), ceiling.saturating_sub(1));
+    for class in Class::ALL.into_iter().rev() {
+        let by_share = (ceiling as f64 * limits.reserved_share[class] * ROUNDING_MARGIN) as usize;
+        reserved[class] = limits.reserved_slots[class].max(by_share).min(left);
+        left -= reserved[class];
+    }
+    reserved
 }
 
 #[cfg(test)]

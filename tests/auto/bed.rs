@@ -10,7 +10,9 @@ use fastrand::Rng;
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tower::{BoxError, Layer, ServiceExt, service_fn};
-use tower_fair_admission::{Admission, FairAdmissionLayer, Meter, Policy, PolicyBuilder, Ticket};
+use tower_fair_admission::{
+    Admission, Class, FairAdmissionLayer, Meter, Policy, PolicyBuilder, Ticket,
+};
 
 use crate::backend::{Backend, Discipline};
 use crate::support::{admission, paused_runtime, secs};
@@ -66,6 +68,7 @@ pub struct Traffic {
     pub arrivals: Arrivals,
     pub work: Work,
     pub tenants: usize,
+    pub class: Class,
     /// When clients hang up, and whether their tickets say so.
     pub patience: Option<f64>,
     pub states_deadline: bool,
@@ -74,8 +77,8 @@ pub struct Traffic {
 
 impl Traffic {
     pub fn new(arrivals: Arrivals, work: Work) -> Self {
-        let active = 0.0..1e8;
-        Self { arrivals, work, tenants: 20, patience: None, states_deadline: false, active }
+        let (class, active) = (Class::Default, 0.0..1e8);
+        Self { arrivals, work, tenants: 20, class, patience: None, states_deadline: false, active }
     }
 
     pub fn tenants(self, tenants: usize) -> Self {
@@ -205,7 +208,9 @@ impl Scenario {
                 match fault {
                     Fault::Slots(slots) => world.backend.set_slots(slots),
                     Fault::Speed(speed) => world.backend.set_speed(speed),
-                    Fault::OneReplica => world.replicas.borrow_mut().truncate(1),
+                    Fault::OneReplica => {
+                        world.replicas.borrow_mut().drain(1..).for_each(|replica| replica.close())
+                    }
                     Fault::Enforce => world.replicas.borrow().iter().for_each(|replica| {
                         replica.reconfigure(policy.clone().observe(false).build().unwrap()).unwrap()
                     }),
@@ -269,7 +274,8 @@ impl World {
     async fn request(self: Rc<Self>, source: usize, client: usize, mut rng: Rng) -> bool {
         let traffic = &self.scenario.traffic[source];
         let (work, patience) = (traffic.work.draw(&mut rng), secs(traffic.patience.unwrap_or(1e8)));
-        let ticket = Ticket::new(format!("{source}-{}", client % traffic.tenants));
+        let ticket =
+            Ticket::new(format!("{source}-{}", client % traffic.tenants)).class(traffic.class);
         let ticket = if traffic.states_deadline { ticket.timeout(patience) } else { ticket };
         let replica = rng.choice(self.replicas.borrow().iter()).unwrap().clone();
         let service = FairAdmissionLayer::new(replica, Ticket::clone)

@@ -4,6 +4,8 @@ mod backend;
 mod bed;
 #[path = "../support/client.rs"]
 mod client;
+mod misses;
+mod options;
 mod overload;
 mod random;
 mod responses;

@@ -5,34 +5,7 @@ use tower_fair_admission::Policy;
 use crate::backend::Discipline;
 use crate::bed::Arrivals::{Closed, Open};
 use crate::bed::{Fault, Outcome, Scenario, Traffic, Work};
-use crate::support::seeds;
-
-/// Collects the figures that miss their bounds, so that one run shows them all.
-#[derive(Default)]
-struct Misses(Vec<String>);
-
-impl Misses {
-    fn at_least(&mut self, least: f64, what: &str, figure: impl Fn(u64) -> f64) {
-        let figures = seeds(1).map(|seed| (figure(seed), seed));
-        let (worst, seed) = figures.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
-        let line = format!("{what}: {:.3} at seed {seed}", worst.abs());
-        println!("{line}");
-        self.0.extend((worst < least || worst.is_nan()).then_some(line));
-    }
-
-    fn at_most(&mut self, most: f64, what: &str, figure: impl Fn(u64) -> f64) {
-        self.at_least(-most, what, |seed| -figure(seed));
-    }
-
-    fn goodput(&mut self, least: f64, what: &str, scenario: &Scenario) {
-        self.at_least(least, what, |seed| scenario.goodput(&scenario.run_auto(seed)));
-    }
-
-    #[track_caller]
-    fn assert_none(self) {
-        assert!(self.0.is_empty(), "{:#?}", self.0);
-    }
-}
+use crate::misses::Misses;
 
 #[test]
 fn impatient_clients_keep_their_goodput() {
@@ -76,10 +49,9 @@ fn replicas_with_no_link_share_one_backend() {
         let traffic = Traffic::new(Open(2.0 * slots as f64 / work), Work::usual(work));
         let scenario = Scenario { replicas, ..Scenario::pool(slots, [traffic], 60.0..90.0) };
         let what = format!("{replicas} replicas before {slots} slots");
-        misses.goodput(0.9, &what, &scenario);
-        misses.at_most(2.0, &format!("{what}, slowdown"), |seed| {
-            scenario.run_auto(seed)[0].slowdown()
-        });
+        let runs = Misses::runs(|seed| scenario.run_auto(seed));
+        misses.at_least(0.9, &what, |seed| scenario.goodput(&runs[&seed]));
+        misses.at_most(2.0, &format!("{what}, slowdown"), |seed| runs[&seed][0].slowdown());
         let alone = Scenario { window: 80.0..90.0, ..scenario.fault(60.0, Fault::OneReplica) };
         misses.goodput(0.85, &format!("{what}, then one"), &alone);
     }
@@ -196,11 +168,11 @@ fn it_follows_any_backend_from_64_slots_to_16_and_back() {
             let scenario =
                 Scenario { discipline, faults, ..Scenario::pool(64, [traffic.clone()], window) };
             let what = format!("{discipline:?} of {work} s, sigma {sigma}, phase {phase}");
-            let run =
-                |seed| scenario.run(Policy::auto().queue_timeout(std::time::Duration::MAX), seed);
-            misses.at_least(least, &what, |seed| scenario.goodput(&run(seed)) * 64.0 / slots);
+            let policy = Policy::auto().queue_timeout(std::time::Duration::MAX);
+            let runs = Misses::runs(|seed| scenario.run(policy.clone(), seed));
+            misses.at_least(least, &what, |seed| scenario.goodput(&runs[&seed]) * 64.0 / slots);
             misses.at_most(1.5, &format!("{what}, slowdown"), |seed| {
-                Outcome::total(&run(seed)).slowdown()
+                Outcome::total(&runs[&seed]).slowdown()
             });
         }
     }

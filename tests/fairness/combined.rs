@@ -48,6 +48,8 @@ struct Case {
     preemption: bool,
     other_weight: Option<f64>,
     charge: Charge,
+    /// The settings of `Policy::auto()`. The backend here never slows down, so they must change nothing.
+    is_auto: bool,
     groups: Vec<f64>,
     cohorts: Vec<Cohort>,
 }
@@ -89,6 +91,7 @@ impl Case {
             preemption: rng.u8(..3) == 0,
             other_weight: (rng.u8(..3) == 0).then(|| between(rng, 0.5, 8.0)),
             charge: if rng.bool() { Charge::SlotTime } else { Charge::Cost },
+            is_auto: rng.bool(),
             groups,
             cohorts,
         };
@@ -162,6 +165,10 @@ impl Case {
             .queue_budget(self.budget)
             .max_queued_requests_per_tenant(128)
             .starvation_threshold(secs(1e9))
+            .adaptive(self.is_auto)
+            .deadline_aware(self.is_auto)
+            .yield_before_call(self.is_auto)
+            .share_profiles(self.is_auto)
             .headroom(self.headroom)
             .reserved_slots(Class::System, self.reserved)
             .preemption(self.preemption.then_some(Class::Interactive));

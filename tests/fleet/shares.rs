@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tower_fair_admission::fleet::{Fleet, FleetCeiling};
-use tower_fair_admission::{PolicyBuilder, TenantPolicy, Ticket};
+use tower_fair_admission::{Policy, PolicyBuilder, TenantPolicy, Ticket};
 
 use crate::support::{assert_near, policy};
 use crate::{CEILING, Replica, server, shares};
@@ -128,4 +128,11 @@ async fn the_example_shows_the_difference() {
         .into_iter()
         .zip([75.0, 15.0, 90.0, 15.0, 15.0, 30.0])
         .for_each(|(figure, expected)| assert_near(figure, expected, 0.1));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn automatic_admission_keeps_to_the_leases_and_their_shares() {
+    let (spread, pinned) = spread_and_pinned(Policy::auto(), "spread").await;
+    assert_near(spread / pinned, 1.0, 0.15);
 }
