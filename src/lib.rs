@@ -28,6 +28,7 @@
 //! | protect any other tower service | [`FairAdmissionLayer`] |
 //! | share a job runner or a consumer | [`Admission::acquire`] |
 //! | set weights, queue limits and timeouts | [`PolicyBuilder`] |
+//! | share among a tenant's users, or take several slots | [`Ticket::subtenant`], [`Ticket::slots`] |
 //! | share by tokens or rows instead of time | [`Charge::Cost`], [`Permit::settle`], [`Meter`] |
 //! | move the ceiling while running | [`Admission::with_feed`], [`Admission::reconfigure`] |
 //! | set a capacity that you know | [`Policy::builder`] |
@@ -38,9 +39,11 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `http` (default) | `FairAdmissionLayer::http`, `HeaderExtractor` and `ExtensionExtractor` |
+//! | `http` (default) | `FairAdmissionLayer::http`, `HeaderExtractor`, `ExtensionExtractor` and `AddressExtractor` |
 //! | `config` | `Policy::load`, `Admission::reload`, and serde for [`Policy`] |
 //! | `status` | `StatusService`, a live status page |
+//! | `admin` | `AdminService`, which sets overrides over HTTP, and buttons on the status page |
+//! | `metrics-024` | Metrics for recorders of `metrics` 0.24 too |
 //! | `scrape` | `capacity::Scraper`, which reads LLM engines' metrics |
 //! | `llm` | The module `llm`: fairness in tokens |
 //! | `fleet` | The module `fleet`: one ceiling across replicas, on Redis or Valkey |
@@ -53,6 +56,8 @@
 #![warn(missing_docs, missing_debug_implementations)]
 
 mod adaptive;
+#[cfg(feature = "admin")]
+mod admin;
 mod admission;
 pub mod capacity;
 mod decision;
@@ -75,14 +80,16 @@ mod ticket;
 mod unwind;
 mod weight;
 
+#[cfg(feature = "admin")]
+pub use crate::admin::AdminService;
 pub use crate::admission::{
     Acquire, Admission, Meter, OverrideSnapshot, PartitionSnapshot, Permit, SlotGuard, Snapshot,
-    TenantSnapshot,
+    SubtenantSnapshot, TenantSnapshot,
 };
 #[cfg(feature = "http")]
 pub use crate::http::{
-    ExtensionExtractor, HeaderExtractor, HttpAdmission, HttpAdmissionLayer, HttpResponseFuture,
-    Refund, ResponseBody, ResponseKind,
+    AddressExtractor, ExtensionExtractor, HeaderExtractor, HttpAdmission, HttpAdmissionLayer,
+    HttpResponseFuture, Refund, ResponseBody, ResponseKind,
 };
 pub use crate::layer::{Extractor, FairAdmission, FairAdmissionLayer, OnResult, ResponseFuture};
 pub use crate::policy::{
@@ -93,7 +100,7 @@ pub use crate::rejection::{Reason, Rejection};
 pub use crate::revision::{CapacityRevision, FeedState};
 #[cfg(feature = "status")]
 pub use crate::status::StatusService;
-pub use crate::ticket::{Class, Ticket};
+pub use crate::ticket::{Class, ParseClassError, Ticket};
 
 #[cfg(all(doctest, feature = "http"))]
 #[doc = include_str!("../README.md")]

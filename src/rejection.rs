@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::name::Name;
+use crate::ticket::Class;
 
 /// The cause of a [`Rejection`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -90,13 +91,14 @@ impl fmt::Display for Reason {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Verdict {
     pub(crate) reason: Reason,
+    pub(crate) class: Class,
     pub(crate) retry_after_millis: u16,
 }
 
 impl Verdict {
     /// For a reason that waiting does not cure.
-    pub(crate) fn permanent(reason: Reason) -> Self {
-        Self { reason, retry_after_millis: 60_000 }
+    pub(crate) fn permanent(reason: Reason, class: Class) -> Self {
+        Self { reason, class, retry_after_millis: 60_000 }
     }
 }
 
@@ -118,6 +120,8 @@ pub struct Rejection {
     pub(crate) verdict: Verdict,
     pub(crate) tenant: Name,
     pub(crate) partition: Arc<Name>,
+    /// In microseconds, up to about an hour. A wider field would make every `Result` larger.
+    pub(crate) waited_micros: u32,
 }
 
 impl Rejection {
@@ -131,6 +135,10 @@ impl Rejection {
     /// [cannot help](Reason::is_retryable).
     pub fn retry_after(&self) -> Duration {
         Duration::from_millis(self.verdict.retry_after_millis.into())
+    }
+
+    pub(crate) fn waited(&self) -> Duration {
+        Duration::from_micros(self.waited_micros.into())
     }
 
     /// The ticket's tenant. It is empty for [`Reason::Refused`], where there was no ticket.

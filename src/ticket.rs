@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::{Index, IndexMut};
+use std::str::FromStr;
 use std::time::Duration;
 
 use crate::name::Name;
@@ -45,6 +46,29 @@ impl fmt::Display for Class {
     }
 }
 
+/// Reads a name that [`Class::as_str`] gives, in any letter case.
+impl FromStr for Class {
+    type Err = ParseClassError;
+
+    fn from_str(text: &str) -> Result<Self, ParseClassError> {
+        let is_named = |class: &Self| text.eq_ignore_ascii_case(class.as_str());
+        Self::ALL.into_iter().find(is_named).ok_or(ParseClassError)
+    }
+}
+
+/// The error for a text that is not the name of a [`Class`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ParseClassError;
+
+impl fmt::Display for ParseClassError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a class must be `bulk`, `default`, `interactive` or `system`")
+    }
+}
+
+impl std::error::Error for ParseClassError {}
+
 /// One value for each class.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct PerClass<T>(pub(crate) [T; 4]);
@@ -85,6 +109,7 @@ impl<T> IndexMut<Class> for PerClass<T> {
 #[must_use = "a ticket does nothing until it is used to acquire a permit"]
 pub struct Ticket {
     pub(crate) tenant: Name,
+    pub(crate) subtenant: Option<Name>,
     pub(crate) partition: Option<Name>,
     pub(crate) profile: Option<Name>,
     pub(crate) group: Option<Name>,
@@ -92,6 +117,7 @@ pub struct Ticket {
     pub(crate) route: Option<Name>,
     pub(crate) class: Class,
     pub(crate) cost: u64,
+    pub(crate) slots: u16,
     pub(crate) weight: Option<Weight>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) exempt: bool,
@@ -104,6 +130,7 @@ impl Ticket {
     pub fn new(tenant: impl AsRef<str>) -> Self {
         Self {
             tenant: Name::new(tenant.as_ref()),
+            subtenant: None,
             partition: None,
             profile: None,
             group: None,
@@ -111,6 +138,7 @@ impl Ticket {
             route: None,
             class: Class::Default,
             cost: 1,
+            slots: 1,
             weight: None,
             timeout: None,
             exempt: false,
@@ -121,6 +149,28 @@ impl Ticket {
     /// The tenant's id. One longer than 240 bytes reads as its start and a digest of the whole.
     pub fn tenant(&self) -> &str {
         self.tenant.as_str()
+    }
+
+    /// Names the user, key or component within the tenant.
+    ///
+    /// Subtenants share their tenant's part equally, and tickets without one count as one subtenant.
+    /// Weight, tier, caps and blocks stay the tenant's, so more subtenants gain nothing. When the tenant
+    /// has no place left in the queue, the subtenant with the most waiting gives one up. Any number of
+    /// names takes bounded memory.
+    pub fn subtenant(mut self, name: impl AsRef<str>) -> Self {
+        self.subtenant = Some(Name::new(name.as_ref()));
+        self
+    }
+
+    /// Takes this many slots together, for an export or a fan-out that needs several connections.
+    /// Joined calls of [`acquire`](crate::Admission::acquire) can deadlock, and this cannot.
+    ///
+    /// The request takes one place in the queue, and is charged slot time for each slot. When its turn
+    /// has come, freed slots are kept for it. `count` is clamped to `1..=65_535`, and to what the
+    /// request could ever get under the ceiling and its tenant's cap.
+    pub fn slots(mut self, count: usize) -> Self {
+        self.slots = count.max(1).try_into().unwrap_or(u16::MAX);
+        self
     }
 
     /// Sets the priority class.
@@ -193,6 +243,11 @@ impl Ticket {
         self
     }
 
+    #[cfg(feature = "http")]
+    pub(crate) fn shorten_timeout(&mut self, timeout: Duration) {
+        self.timeout = Some(self.timeout.map_or(timeout, |own| own.min(timeout)));
+    }
+
     /// Lets the request run at once, without a slot or a charge, even after
     /// [`close`](crate::Admission::close). For health checks and calls back into the same service.
     pub fn exempt(mut self) -> Self {
@@ -205,5 +260,73 @@ impl Ticket {
     pub fn release_at_head(mut self) -> Self {
         self.release_at_head = true;
         self
+    }
+}
+
+/// Getters, for code that receives a ticket.
+impl Ticket {
+    /// The [subtenant](Self::subtenant), if it names one.
+    pub fn get_subtenant(&self) -> Option<&str> {
+        self.subtenant.as_ref().map(Name::as_str)
+    }
+
+    /// The [partition](Self::partition), if it names one.
+    pub fn get_partition(&self) -> Option<&str> {
+        self.partition.as_ref().map(Name::as_str)
+    }
+
+    /// The [profile](Self::profile), if it names one.
+    pub fn get_profile(&self) -> Option<&str> {
+        self.profile.as_ref().map(Name::as_str)
+    }
+
+    /// The [group](Self::group), if it names one.
+    pub fn get_group(&self) -> Option<&str> {
+        self.group.as_ref().map(Name::as_str)
+    }
+
+    /// The [tier](Self::tier), if it names one.
+    pub fn get_tier(&self) -> Option<&str> {
+        self.tier.as_ref().map(Name::as_str)
+    }
+
+    /// The [route](Self::route), if it names one.
+    pub fn get_route(&self) -> Option<&str> {
+        self.route.as_ref().map(Name::as_str)
+    }
+
+    /// The [class](Self::class).
+    pub fn get_class(&self) -> Class {
+        self.class
+    }
+
+    /// The [cost](Self::cost).
+    pub fn get_cost(&self) -> u64 {
+        self.cost
+    }
+
+    /// The number of [slots](Self::slots) that it asks for.
+    pub fn get_slots(&self) -> usize {
+        self.slots.into()
+    }
+
+    /// The [weight](Self::weight), if it has one.
+    pub fn get_weight(&self) -> Option<f64> {
+        self.weight.map(Weight::get)
+    }
+
+    /// The [timeout](Self::timeout), if it has one.
+    pub fn get_timeout(&self) -> Option<Duration> {
+        self.timeout
+    }
+
+    /// Whether it is [exempt](Self::exempt).
+    pub fn is_exempt(&self) -> bool {
+        self.exempt
+    }
+
+    /// Whether its slot is [freed at the response head](Self::release_at_head).
+    pub fn releases_at_head(&self) -> bool {
+        self.release_at_head
     }
 }

@@ -72,6 +72,19 @@ fn one_shot_groups_are_forgotten_with_their_tenants() {
     );
 }
 
+#[test]
+fn made_up_subtenants_take_bounded_memory() {
+    let memory = measure(|| {
+        let mut line = support::Line::blocked(policy(1));
+        line.send(1, Ticket::new("acme"));
+        for n in 0..100_000 {
+            line.send(1, Ticket::new("acme").subtenant(n.to_string()));
+            line.serve(1);
+        }
+    });
+    assert!(memory.bytes_max as f64 / MIB < 1.0, "{memory:?}");
+}
+
 /// The allocations of 40,000 requests from `tasks` tasks, once everything has grown to size.
 fn allocations_in_steady_state(capacity: usize, tasks: usize) -> u64 {
     let inner = service_fn(async |_| {

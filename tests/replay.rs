@@ -8,17 +8,29 @@ use std::time::Duration;
 
 use clap::Parser;
 use replay::trace::{Request, Trace};
+use tower_fair_admission::{Class, Ticket};
 
 const LOG: &str = "time,tenant,duration\n10.5,zoë,2\n10,acme,0.25\n";
 
 fn read(name: &str, bytes: impl AsRef<[u8]>) -> Result<Trace, String> {
+    read_with("", name, bytes)
+}
+
+fn read_with(columns: &str, name: &str, bytes: impl AsRef<[u8]>) -> Result<Trace, String> {
+    let columns = columns.split_whitespace().map(str::parse).collect::<Result<Vec<_>, _>>()?;
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join(name), bytes).unwrap();
-    replay::trace::read(&[folder.path().join(name)]).map_err(|error| error.to_string())
+    replay::trace::read(&[folder.path().join(name)], &columns).map_err(|error| error.to_string())
 }
 
 fn request(at: u64, tenant: usize, hold: u64, tokens: Option<u64>) -> Request {
-    Request { at: Duration::from_millis(at), tenant, hold: Duration::from_millis(hold), tokens }
+    Request {
+        at: Duration::from_millis(at),
+        tenant,
+        hold: Duration::from_millis(hold),
+        tokens,
+        ..Request::default()
+    }
 }
 
 #[test]
@@ -26,6 +38,7 @@ fn a_log_reads_the_same_however_it_was_saved() {
     let expected = Trace {
         tenants: vec!["acme".into(), "zoë".into()],
         requests: vec![request(0, 0, 250, None), request(500, 1, 2000, None)],
+        labels: vec![],
     };
     for variant in [
         LOG.as_bytes().to_vec(),
@@ -52,7 +65,11 @@ fn logs_of_tokens_are_priced_and_a_file_without_tenants_is_one() {
     );
     assert_eq!(
         with_tenants,
-        Ok(Trace { tenants: vec!["code".into()], requests: vec![request(0, 0, 2000, Some(5080))] })
+        Ok(Trace {
+            tenants: vec!["code".into()],
+            requests: vec![request(0, 0, 2000, Some(5080))],
+            labels: vec![]
+        })
     );
     assert_eq!(without, with_tenants);
 }
@@ -114,4 +131,61 @@ fn each_rival_gets_its_own_column_and_the_plots_keep_names_as_text() {
         let svg = std::fs::read_to_string(path(&format!("plots/{plot}.svg"))).unwrap();
         assert!(svg.contains("&lt;quiet&gt;") && svg.contains("fair admission"));
     }
+}
+
+#[test]
+fn columns_of_any_name_and_json_lines_read_as_the_plain_log_does() {
+    let json = r#"{"ts": 12.5, "time": "x", "request": {"a.b": ["zoë"]}, "tookMs": 2000}
+
+{"ts": "10.25", "request": {"a.b": ["acme"]}, "tookMs": 250, "more": {}}"#;
+    for (columns, log) in [
+        ("tenant=request.a.b.0 end=ts duration=tookMs", json),
+        ("tenant=App end=timestamp", "app,timestamp,duration\nzoë,2.5,2\nacme,0.25,0.25\n"),
+        ("time=from end=to", "from,to,tenant\n0.5,2.5,zoë\n0,0.25,acme\n"),
+    ] {
+        assert_eq!(read_with(columns, "log", log), read("log", LOG), "{log}");
+    }
+    let began_before_zero = read("log", "end,duration\n1,5\n2,1\n").unwrap();
+    assert_eq!(began_before_zero.requests[1].at, Duration::from_secs(5));
+}
+
+#[test]
+fn classes_tiers_and_subtenants_reach_the_tickets() {
+    let log = "time,duration,tenant,plan,user,class\n1,1,acme,pro,web,BULK\n2,1,acme,,,\n";
+    let trace = read_with("tier=plan subtenant=user", "log", log).unwrap();
+    let tickets: Vec<_> = trace.requests.iter().map(|request| trace.ticket(request)).collect();
+    assert_eq!(
+        tickets,
+        [Ticket::new("acme").tier("pro").subtenant("web").class(Class::Bulk), Ticket::new("acme")]
+    );
+    assert!(
+        read("log", log.replace("BULK", "gold"))
+            .unwrap_err()
+            .contains("line 2: `class` is \"gold\"")
+    );
+}
+
+#[test]
+fn a_missing_column_is_an_error_that_lists_those_found() {
+    for (columns, log, problem) in [
+        (
+            "tenant=app",
+            "Log of the first of May\ntime;user;duration\n",
+            r#"no column "app"; the columns found are ["time", "user", "duration"]"#,
+        ),
+        ("", r#"{"ts": 1, "request": {"ip": "a"}}"#, r#"found are ["request.ip", "ts"]"#),
+        ("", "{\"time\": 1, \"duration\": 1}\n{\"time\": 2,", "line 2 is not one JSON object"),
+        ("", "{\"time\": 1, \"duration\": 1}\n{\"time\": 2}", "line 2: `duration` is missing"),
+        ("", "time,end\n2,1\n", "`end` is \"1\", but must be after"),
+        ("user=app", LOG, "must be time, end, tenant"),
+    ] {
+        let error = read_with(columns, "log", log).unwrap_err();
+        assert!(error.contains(problem), "{error}");
+    }
+}
+
+#[test]
+fn tenants_that_differ_only_in_case_or_unicode_form_are_found() {
+    let trace = read("log", format!("{LOG}1,ACME,1\n1,zoe\u{308},1\n1,zoe,1\n")).unwrap();
+    assert_eq!(trace.lookalikes(), [["ACME", "acme"], ["zoe\u{308}", "zoë"]]);
 }

@@ -3,6 +3,8 @@
 //!
 //! `cargo run --release --all-features --example replay -- examples/replay/sample.csv --out plots`
 
+pub mod columns;
+pub mod formats;
 pub mod plot;
 pub mod report;
 pub mod rivals;
@@ -21,10 +23,14 @@ use tower::BoxError;
 #[derive(Parser)]
 #[command(name = "replay")]
 pub struct Arguments {
-    /// Logs with a time, and either a duration or input and output tokens. One without a tenant
-    /// column is one tenant.
-    #[arg(required = true, value_name = "TRACE.csv")]
+    /// Logs in CSV or JSON Lines, with a time, and either a duration or input and output tokens. One
+    /// without a tenant column is one tenant.
+    #[arg(required = true, value_name = "LOG")]
     traces: Vec<PathBuf>,
+    /// The column, or dotted path in JSON, that holds the time, end, tenant, duration, class, tier or
+    /// subtenant. It can be repeated.
+    #[arg(long = "column", value_name = "FIELD=NAME")]
+    columns: Vec<columns::Mapping>,
     /// A policy file, of which the default partition is used
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
@@ -40,7 +46,12 @@ pub fn replay(arguments: &Arguments, out: &mut impl Write) -> Result<(), BoxErro
     let progress = ProgressBar::no_length()
         .with_style(ProgressStyle::with_template("{msg:10} {wide_bar} {percent}%")?);
     progress.set_message("reading");
-    let trace = trace::read(&arguments.traces)?;
+    let trace = trace::read(&arguments.traces, &arguments.columns)?;
+    for [one, other] in trace.lookalikes().into_iter().take(10) {
+        eprintln!(
+            "warning: {one:?} and {other:?} count as two tenants, but differ only in case or Unicode form"
+        );
+    }
     let setup = rivals::Setup::new(&trace, arguments.policy.as_deref(), arguments.capacity)?;
 
     progress.set_message("replaying");

@@ -88,7 +88,7 @@ impl<'a> Report<'a> {
 
 impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Trace { tenants, requests }, Setup { capacity, demand, rivals }) =
+        let (Trace { tenants, requests, .. }, Setup { capacity, demand, rivals }) =
             (self.trace, self.setup);
         let span = requests[requests.len() - 1].at.as_secs_f64();
         writeln!(

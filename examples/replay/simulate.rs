@@ -105,8 +105,7 @@ pub fn run(trace: &Trace, rival: &Rival, progress: &ProgressBar) -> Waits {
             replay.collect_outcomes();
         }
         if replay.queued_by_tenant[request.tenant] < rival.tenant_cap {
-            let ticket =
-                Ticket::new(if rival.sees_tenants { &trace.tenants[request.tenant] } else { "" });
+            let ticket = if rival.sees_tenants { trace.ticket(request) } else { Ticket::new("") };
             replay.queued_by_tenant[request.tenant] += 1;
             replay.waiting.insert(
                 index,

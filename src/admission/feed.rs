@@ -72,16 +72,20 @@ impl Following {
         series: &PartitionSeries,
         now: Instant,
     ) {
+        self.set_gauges(before, series, now);
+        match (self.state, before.is_cause_for_warning, self.is_cause_for_warning) {
+            (Some(state), false, true) => log::ceiling_lapsed(partition, state, ceiling),
+            (_, true, false) => log::ceiling_restored(partition, ceiling),
+            _ => {}
+        }
+    }
+
+    pub(super) fn set_gauges(&self, before: &Self, series: &PartitionSeries, now: Instant) {
         if let Some(last) = self.last.filter(|&last| Some(last) != before.last) {
             series.set_adaptive_ceiling(last.ceiling, now.saturating_duration_since(last.at));
         }
         if self.state != before.state {
             series.set_lapsed(self.is_lapsed());
-        }
-        match (self.state, before.is_cause_for_warning, self.is_cause_for_warning) {
-            (Some(state), false, true) => log::ceiling_lapsed(partition, state, ceiling),
-            (_, true, false) => log::ceiling_restored(partition, ceiling),
-            _ => {}
         }
     }
 

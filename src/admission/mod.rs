@@ -38,7 +38,9 @@ use self::registry::Registry;
 #[cfg(feature = "http")]
 pub(crate) use self::request::Progress;
 use self::routes::{Route, Routes, Table};
-pub use self::snapshot::{OverrideSnapshot, PartitionSnapshot, Snapshot, TenantSnapshot};
+pub use self::snapshot::{
+    OverrideSnapshot, PartitionSnapshot, Snapshot, SubtenantSnapshot, TenantSnapshot,
+};
 use crate::name::Name;
 use crate::policy::{Override, Policy, PolicyError, Rules};
 use crate::rejection::{Reason, Rejection, Verdict};
@@ -171,10 +173,10 @@ impl Admission {
         }
         let outcome = partition.operate(|state, events| {
             let request = state.scheduler.try_start(&ticket, events)?;
-            Ok((request, partition.collect(state, request, events) == Some(true)))
+            Ok((request, partition.collect(state, request, events)))
         });
         match outcome {
-            Ok((request, preemptible)) => Ok(Permit::running(partition, request, preemptible)),
+            Ok((request, admitted)) => Ok(Permit::running(partition, request, admitted)),
             Err(verdict) => Err(partition.unboxed_rejection(verdict, ticket.tenant)),
         }
     }
@@ -184,12 +186,11 @@ impl Admission {
     /// own is unknown.
     pub fn adopt(&self, ticket: Ticket) -> Permit {
         let Some((partition, _)) = self.route(&ticket) else { return Permit::exempt() };
-        let request = partition.operate(|state, events| {
+        let (request, admitted) = partition.operate(|state, events| {
             let request = state.scheduler.adopt(&ticket, events);
-            partition.collect(state, request, events);
-            request
+            (request, partition.collect(state, request, events))
         });
-        Permit::running(partition, request, false)
+        Permit::running(partition, request, admitted)
     }
 
     #[inline]
@@ -244,7 +245,9 @@ impl Admission {
             partition.series.count_exempt();
             return None;
         }
-        Some(partition.rejection(Verdict::permanent(Reason::Refused), Name::new("")))
+        Some(
+            partition.rejection(Verdict::permanent(Reason::Refused, Class::Default), Name::new("")),
+        )
     }
 
     /// Replaces the policy, whole or not at all.
@@ -317,6 +320,34 @@ impl Admission {
     /// It takes time in proportion to the tenants remembered, but holds no lock for long.
     pub fn snapshot(&self) -> Snapshot {
         snapshot::take(&self.shared.routes.table(), &self.shared.registry)
+    }
+
+    #[cfg(feature = "admin")]
+    pub(crate) fn overrides(&self) -> Vec<OverrideSnapshot> {
+        snapshot::overrides(&self.shared.routes.table(), &self.shared.registry)
+    }
+
+    /// The slots in flight and the requests waiting, in the declared partitions.
+    pub(crate) fn demand(&self) -> usize {
+        let of =
+            |partition: &Arc<Partition>| partition.locked(|state, _| state.scheduler.occupancy());
+        self.shared
+            .routes
+            .table()
+            .partitions
+            .iter()
+            .map(of)
+            .map(|held| held.in_flight + held.queued)
+            .sum()
+    }
+
+    /// Registers the metrics again with the recorder that is installed now, and sets the gauges.
+    ///
+    /// If your exporter drops idle series, as Prometheus's does under `idle_timeout`, call this just before
+    /// each rendering: series that have vanished return, and the others stay. From the first call, each
+    /// request costs a few more atomic operations.
+    pub fn refresh_metrics(&self) {
+        self.shared.registry.refresh_metrics();
     }
 
     /// Rejects every waiting request, and all that come later, with [`Reason::Closed`].

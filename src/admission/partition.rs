@@ -13,7 +13,7 @@ use tokio::runtime;
 use tokio::time::Instant;
 
 use super::blocking::BlockingDetector;
-use super::feed::{Feed, Watcher};
+use super::feed::{Feed, Following, Watcher};
 use super::state::State;
 use super::sync::{self, Mutex, MutexGuard};
 use super::timer::Timed;
@@ -179,30 +179,32 @@ impl Partition {
     }
 
     pub(super) fn unboxed_rejection(&self, verdict: Verdict, tenant: Name) -> Rejection {
-        let rejection = Rejection { verdict, tenant, partition: self.name.clone() };
+        let rejection =
+            Rejection { verdict, tenant, partition: self.name.clone(), waited_micros: 0 };
         log::rejected(&rejection);
         rejection
     }
 
-    fn dismissed(&self, Dismissal { verdict, tenant }: Dismissal) -> Box<Rejection> {
-        self.rejection(verdict, tenant)
+    fn dismissed(&self, Dismissal { verdict, tenant, waited }: Dismissal) -> Box<Rejection> {
+        let mut rejection = self.rejection(verdict, tenant);
+        rejection.waited_micros = waited.duration().as_micros().try_into().unwrap_or(u32::MAX);
+        rejection
     }
 
-    /// Collects the request's slot, if it has been granted one. The result says whether it is preemptible.
+    /// Collects the request's slot, if it has been granted one.
     #[inline]
     pub(super) fn collect(
         &self,
         state: &mut State,
         request: RequestRef,
         events: &mut Events,
-    ) -> Option<bool> {
-        let Admitted { preemptible, waited_seconds, event } =
-            state.scheduler.collect(request.id)?;
+    ) -> Option<Admitted> {
+        let admitted @ Admitted { waited, event, .. } = state.scheduler.collect(request.id)?;
         events.push(event.kind, event.labels);
         if state.latency.is_on() {
-            state.latency.start(request.id, state.scheduler.grant_of(request.id, waited_seconds));
+            state.latency.start(request.id, state.scheduler.grant_of(request.id, waited.seconds()));
         }
-        Some(preemptible)
+        Some(admitted)
     }
 
     /// Polls a request that has had no outcome yet. After an error the request is gone.
@@ -211,7 +213,7 @@ impl Partition {
         &self,
         request: RequestRef,
         waker: &Waker,
-    ) -> Poll<Result<bool, Box<Rejection>>> {
+    ) -> Poll<Result<Admitted, Box<Rejection>>> {
         self.look(request, waker, false)
     }
 
@@ -221,13 +223,13 @@ impl Partition {
         request: RequestRef,
         waker: &Waker,
         has_ticked: bool,
-    ) -> Poll<Result<bool, Box<Rejection>>> {
+    ) -> Poll<Result<Admitted, Box<Rejection>>> {
         let (mut state, mut events) = (self.state.lock(), Events::default());
-        let Some(preemptible) = self.collect(&mut state, request, &mut events) else {
+        let Some(admitted) = self.collect(&mut state, request, &mut events) else {
             return self.poll_ungranted(state, request, waker, has_ticked);
         };
         self.unlock(state, &events);
-        Poll::Ready(Ok(preemptible))
+        Poll::Ready(Ok(admitted))
     }
 
     #[inline(never)]
@@ -237,7 +239,7 @@ impl Partition {
         request: RequestRef,
         waker: &Waker,
         has_ticked: bool,
-    ) -> Poll<Result<bool, Box<Rejection>>> {
+    ) -> Poll<Result<Admitted, Box<Rejection>>> {
         let mut events = Events::default();
         if let Some(dismissal) = state.scheduler.take_rejection(request.id) {
             drop(state);
@@ -349,6 +351,27 @@ impl Partition {
             (old_series, old_rules)
         });
         self.in_steps(|scheduler, events| scheduler.reconfigure_step(&mut progress, events));
+    }
+
+    /// Registers every series again, and sets the gauges. Callers hold the registry's feed.
+    pub(super) fn refresh_metrics(&self) {
+        self.series.register_again();
+        let rules = self.locked(|state, _| state.scheduler.rules().clone());
+        let relabelled = self.series.relabel(&rules).map(Arc::new);
+        let (_old, following, classes, capacity, ceiling) = self.operate(|state, _| {
+            let (old, scheduler) =
+                (std::mem::replace(&mut state.relabelled, relabelled), &state.scheduler);
+            (
+                old,
+                state.following,
+                scheduler.classes(),
+                scheduler.limits().capacity,
+                scheduler.ceiling(),
+            )
+        });
+        self.series.set_occupancy(classes);
+        self.series.set_ceiling(capacity, ceiling);
+        following.set_gauges(&Following::default(), &self.series, sync::now());
     }
 
     /// Works out the ceiling afresh. Callers hold the registry's feed, so gauges are set in order.

@@ -11,7 +11,8 @@ use super::request::{Phase, Progress, RequestHandle};
 use super::state::State;
 use crate::adaptive::Ending;
 use crate::rejection::Rejection;
-use crate::scheduler::{Events, Outcome, RequestId, RequestRef};
+use crate::scheduler::{Admitted, Events, Outcome, RequestId, RequestRef, Wait};
+use crate::ticket::Class;
 
 /// The right to run one request. Dropping it frees the slot.
 ///
@@ -45,16 +46,31 @@ impl Permit {
     pub(super) fn running(
         partition: Arc<Partition>,
         request: RequestRef,
-        preemptible: bool,
+        admitted: Option<Admitted>,
     ) -> Self {
         let mut handle = RequestHandle::new(partition, request, Phase::Answered);
-        handle.preemptible = preemptible;
+        admitted.into_iter().for_each(|admitted| handle.admit(admitted));
         Self::of(handle)
     }
 
     #[inline]
     pub(super) fn exempt() -> Self {
         Self { handle: None }
+    }
+
+    /// How long the request waited in the queue, to the microsecond. It is zero for one that ran at once.
+    pub fn waited(&self) -> Duration {
+        self.wait().duration()
+    }
+
+    #[inline]
+    fn wait(&self) -> Wait {
+        self.handle.as_ref().map_or(Wait::default(), |handle| handle.waited)
+    }
+
+    /// The class that it runs in. An exempt request has none.
+    pub(crate) fn class(&self) -> Option<Class> {
+        self.handle.as_ref().map(|handle| handle.class)
     }
 
     /// Replaces the provisional charge with `cost` (at most 2^32), and frees the slot.
@@ -74,6 +90,7 @@ impl Permit {
     /// A handle that meters, settles or refunds this request without owning its slot.
     pub fn meter(&self) -> Meter {
         Meter {
+            waited: self.wait(),
             target: self
                 .handle
                 .as_ref()
@@ -228,9 +245,15 @@ impl Permit {
 #[derive(Clone)]
 pub struct Meter {
     target: Option<(Weak<Partition>, RequestRef)>,
+    waited: Wait,
 }
 
 impl Meter {
+    /// How long the request waited in the queue, as [`Permit::waited`] says.
+    pub fn waited(&self) -> Duration {
+        self.waited.duration()
+    }
+
     /// Adds to the cost so far. Under [`Charge::Cost`](crate::Charge::Cost) it counts at once,
     /// so a long stream weighs on its tenant while it runs.
     pub fn add(&self, cost: u64) {

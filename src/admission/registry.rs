@@ -120,6 +120,11 @@ impl Registry {
         members.overrides.iter().map(|(tenant, in_force)| (tenant.clone(), *in_force)).collect()
     }
 
+    pub(super) fn refresh_metrics(&self) {
+        let _one_change_at_a_time = self.feed.lock();
+        self.partitions().iter().for_each(|partition| partition.refresh_metrics());
+    }
+
     pub(super) fn close(&self) {
         self.members.lock().closed = true;
         self.partitions().iter().for_each(|partition| close(partition));

@@ -10,13 +10,17 @@ use std::task::{Poll, Waker, ready};
 use super::partition::{Partition, Release};
 use crate::adaptive::Ending;
 use crate::rejection::Rejection;
-use crate::scheduler::{Holder, Outcome, RequestRef};
+use crate::scheduler::{Admitted, Holder, Outcome, RequestRef, Wait};
+use crate::ticket::Class;
 
 pub(super) struct RequestHandle {
     pub(super) partition: Arc<Partition>,
     pub(super) request: RequestRef,
     pub(super) phase: Phase,
     pub(super) preemptible: bool,
+    /// These two are known once it has been collected.
+    pub(super) class: Class,
+    pub(super) waited: Wait,
     /// The furthest [`Progress`] that the scheduler has been told of, or zero.
     progress: AtomicU8,
 }
@@ -51,7 +55,20 @@ pub(crate) enum Progress {
 impl RequestHandle {
     #[inline]
     pub(super) fn new(partition: Arc<Partition>, request: RequestRef, phase: Phase) -> Self {
-        Self { partition, request, phase, preemptible: false, progress: AtomicU8::new(0) }
+        Self {
+            partition,
+            request,
+            phase,
+            preemptible: false,
+            class: Class::Default,
+            waited: Wait::default(),
+            progress: AtomicU8::new(0),
+        }
+    }
+
+    #[inline]
+    pub(super) fn admit(&mut self, Admitted { preemptible, waited, event }: Admitted) {
+        (self.preemptible, self.class, self.waited) = (preemptible, event.labels.class, waited);
     }
 
     /// Polls an uncollected request. It becomes `Unused`, or is rejected and `Gone`.
@@ -59,7 +76,7 @@ impl RequestHandle {
     pub(super) fn collect(&mut self, waker: &Waker) -> Poll<Result<(), Box<Rejection>>> {
         let outcome = ready!(self.partition.poll(self.request, waker));
         self.phase = if outcome.is_ok() { Phase::Unused } else { Phase::Gone };
-        Poll::Ready(outcome.map(|preemptible| self.preemptible = preemptible))
+        Poll::Ready(outcome.map(|admitted| self.admit(admitted)))
     }
 
     /// Whether it is worth taking the lock to look for a revocation.

@@ -37,6 +37,7 @@ pub struct HeaderExtractor(Arc<Headers>);
 struct Headers {
     tenant: HeaderName,
     anonymous: Option<Box<str>>,
+    subtenant: Option<HeaderName>,
     class: Option<HeaderName>,
     allow_system: bool,
     partition: Option<HeaderName>,
@@ -52,6 +53,7 @@ impl HeaderExtractor {
         Self(Arc::new(Headers {
             tenant,
             anonymous: None,
+            subtenant: None,
             class: None,
             allow_system: false,
             partition: None,
@@ -65,6 +67,11 @@ impl HeaderExtractor {
     /// Counts requests without a tenant header under this tenant, instead of refusing them.
     pub fn anonymous(self, tenant: impl AsRef<str>) -> Self {
         self.with(|headers| headers.anonymous = Some(tenant.as_ref().into()))
+    }
+
+    /// Reads the [subtenant](Ticket::subtenant) from this header.
+    pub fn subtenant(self, header: HeaderName) -> Self {
+        self.with(|headers| headers.subtenant = Some(header))
     }
 
     /// Reads the class from this header, in any letter case. An unknown name means
@@ -121,12 +128,13 @@ impl<B> Extractor<Request<B>> for HeaderExtractor {
         };
         let mut ticket = Ticket::new(tenant);
         if let Some(given) = optional(&names.class) {
-            let class =
-                Class::ALL.into_iter().find(|class| given.eq_ignore_ascii_case(class.as_str()));
-            ticket.class = class
+            ticket.class = given
+                .parse()
+                .ok()
                 .filter(|&class| class != Class::System || names.allow_system)
                 .unwrap_or_default();
         }
+        ticket.subtenant = optional(&names.subtenant).map(Name::new);
         ticket.partition = optional(&names.partition).map(Name::new);
         ticket.profile = optional(&names.profile).map(Name::new);
         ticket.tier = optional(&names.tier).map(Name::new);

@@ -4,6 +4,7 @@ use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use http::{Request, Response};
 use http_body::Body;
@@ -64,6 +65,7 @@ where
                 if take_refund_marker(&mut response, options) {
                     permit.meter().refund();
                 }
+                add_server_timing(&mut response, options, || permit.waited());
                 let rule = options.and_then(|options| options.classifier.as_deref());
                 let kind = rule.unwrap_or(&ResponseKind::of)(response.status(), response.headers());
                 if let Some(ending) = kind.ending() {
@@ -80,7 +82,7 @@ where
                 };
                 Ok(response.map(|body| ResponseBody::inner(body, permit, reads_trailers)))
             }
-            Err(Failure::Rejected(rejection)) => Ok(reject(*rejection, *this.grpc, options)),
+            Err(Failure::Rejected(rejection)) => Ok(reject(*rejection, this.grpc.take(), options)),
             Err(Failure::Inner(error)) => Err(error),
         })
     }
@@ -90,6 +92,21 @@ fn take_refund_marker<B>(response: &mut Response<B>, options: Option<&Options>) 
     let header = options.and_then(|options| options.refund_header.as_ref());
     let by_header = header.is_some_and(|name| response.headers_mut().remove(name).is_some());
     response.extensions_mut().remove::<Refund>().is_some() || by_header
+}
+
+/// It is appended, since the inner service may have timings of its own.
+#[inline]
+fn add_server_timing<B>(
+    response: &mut Response<B>,
+    options: Option<&Options>,
+    waited: impl FnOnce() -> Duration,
+) {
+    if options.is_some_and(|options| options.server_timing) {
+        let timing = format!("queue;dur={}", waited().as_micros() as f64 / 1000.0);
+        if let Ok(value) = timing.try_into() {
+            response.headers_mut().append("server-timing", value);
+        }
+    }
 }
 
 fn reject<B>(
@@ -102,6 +119,7 @@ fn reject<B>(
         (None, Some(respond)) => respond(&rejection, problem::response(&rejection)),
         (None, None) => problem::response(&rejection),
     };
+    add_server_timing(&mut response, options, || rejection.waited());
     response.extensions_mut().insert(rejection);
     response.map(ResponseBody::fixed)
 }

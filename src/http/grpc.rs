@@ -20,25 +20,29 @@ const PERMISSION_DENIED: u16 = 7;
 const RESOURCE_EXHAUSTED: u16 = 8;
 const UNAVAILABLE: u16 = 14;
 
-#[derive(Clone, Copy)]
 pub(super) struct Grpc {
-    content_type: &'static str,
+    content_type: HeaderValue,
     deadline: Option<Instant>,
 }
 
 impl Grpc {
     /// Recognises a gRPC request, and bounds its ticket's wait by the client's deadline.
     pub(super) fn detect(headers: &HeaderMap, ticket: Option<&mut Ticket>) -> Option<Self> {
-        let given = headers.get(CONTENT_TYPE)?.as_bytes();
+        let header = headers.get(CONTENT_TYPE)?;
+        let given = header.as_bytes();
         let is_given = |known: &&str| {
             given
                 .get(..known.len())
                 .is_some_and(|start| start.eq_ignore_ascii_case(known.as_bytes()))
         };
-        let content_type = CONTENT_TYPES.into_iter().find(is_given)?;
+        let known = CONTENT_TYPES.into_iter().find(is_given)?;
+        // A client that asked for `+json` takes any other subtype in the answer for an error.
+        let has_subtype = given.get(known.len()) == Some(&b'+');
+        let content_type =
+            if has_subtype { header.clone() } else { HeaderValue::from_static(known) };
         let timeout = headers.get("grpc-timeout").and_then(|value| parse_timeout(value.as_bytes()));
         if let (Some(ticket), Some(timeout)) = (ticket, timeout) {
-            ticket.timeout = Some(ticket.timeout.map_or(timeout, |own| own.min(timeout)));
+            ticket.shorten_timeout(timeout);
         }
         Some(Self {
             content_type,
@@ -62,7 +66,7 @@ impl Grpc {
         };
         let mut response = Response::new(Bytes::new());
         let headers = response.headers_mut();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static(self.content_type));
+        headers.insert(CONTENT_TYPE, self.content_type);
         headers.insert("grpc-status", status.into());
         headers.insert("grpc-message", HeaderValue::from_static(reason.as_str()));
         if reason.is_retryable() {

@@ -35,6 +35,7 @@ impl<E: Clone, H: Clone> FairAdmissionLayer<E, H> {
 ///
 /// The body is `application/problem+json`, and its `code` is [`Reason::as_str`](crate::Reason::as_str).
 /// Where a retry can help there is a `Retry-After` or `grpc-retry-pushback-ms` header.
+/// A `grpc-timeout` or `connect-timeout-ms` header bounds the wait, as [`Ticket::timeout`](crate::Ticket::timeout) does.
 /// `Idle` comes only after the response has begun, so it is an error of the body.
 ///
 /// ```
@@ -67,6 +68,7 @@ pub(super) struct Options {
     pub(super) classifier: Option<Arc<Classifier>>,
     pub(super) refund_header: Option<HeaderName>,
     pub(super) responder: Option<Arc<Responder>>,
+    pub(super) server_timing: bool,
 }
 
 impl<E> HttpAdmissionLayer<E> {
@@ -143,6 +145,18 @@ impl<E, H> HttpAdmissionLayer<E, H> {
     {
         self.options().classifier = Some(Arc::new(classify));
         self
+    }
+
+    /// Adds the request's time in the queue to each response, as `Server-Timing: queue;dur=12.5`, in
+    /// milliseconds. Browsers show it in their developer tools. It also tells clients how busy you are.
+    pub fn server_timing(mut self) -> Self {
+        self.options().server_timing = true;
+        self
+    }
+
+    /// As [`FairAdmissionLayer::record_in_span`].
+    pub fn record_in_span(self) -> Self {
+        Self { layer: self.layer.record_in_span(), ..self }
     }
 
     fn options(&mut self) -> &mut Options {

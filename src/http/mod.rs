@@ -1,7 +1,9 @@
 //! The layer for axum, tonic and hyper, where a rejection is a response.
 
+mod address;
 mod body;
 mod classify;
+mod connect;
 mod extract;
 mod future;
 mod grpc;
@@ -9,6 +11,7 @@ mod layer;
 mod problem;
 mod service;
 
+pub use self::address::AddressExtractor;
 pub use self::body::ResponseBody;
 pub use self::classify::ResponseKind;
 pub use self::extract::{ExtensionExtractor, HeaderExtractor};

@@ -6,10 +6,11 @@ use std::task::{Context, Poll};
 use http::{Request, Response};
 use http_body::Body;
 use tower::Service;
+use tower::load::Load;
 
 use super::grpc::Grpc;
-use super::{HttpAdmissionLayer, HttpResponseFuture, ResponseBody};
-use crate::layer::{Call, Extractor, OnResult};
+use super::{HttpAdmissionLayer, HttpResponseFuture, ResponseBody, connect};
+use crate::layer::{Call, Extractor, OnResult, inner_accessors};
 
 /// An HTTP service whose requests are admitted fairly. See [`HttpAdmissionLayer`].
 #[derive(Clone)]
@@ -41,9 +42,23 @@ where
         }
         let mut ticket = layer.extractor.extract(&request);
         let grpc = Grpc::detect(request.headers(), ticket.as_mut());
+        connect::bound_wait(request.headers(), ticket.as_mut());
         let release_at_head = ticket.as_ref().is_some_and(|ticket| ticket.release_at_head);
         let call = Call::new(layer, ticket.as_ref(), self.inner.clone(), request);
         HttpResponseFuture::new(call, options.clone(), grpc, release_at_head)
+    }
+}
+
+impl<S, E, H> HttpAdmission<S, E, H> {
+    inner_accessors!();
+}
+
+/// For `tower::balance`. The load is the admission's slots in flight plus its requests waiting, in all partitions.
+impl<S, E, H> Load for HttpAdmission<S, E, H> {
+    type Metric = usize;
+
+    fn load(&self) -> usize {
+        self.layer.layer.admission.demand()
     }
 }
 

@@ -10,6 +10,7 @@ use tower::Service;
 use super::{FairAdmissionLayer, OnResult};
 use crate::admission::{Pending, Permit, Prelude};
 use crate::rejection::Rejection;
+use crate::telemetry::span;
 use crate::ticket::Ticket;
 
 pin_project! {
@@ -25,7 +26,7 @@ pin_project! {
 pin_project! {
     #[project = InnerProjection]
     enum Inner<S, Request, F> {
-        Uncalled { service: S, request: Option<Request>, has_yielded: bool },
+        Uncalled { service: S, request: Option<Request>, has_yielded: bool, records_in_span: bool },
         Called { #[pin] future: F },
         Done,
     }
@@ -61,7 +62,12 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
             None => layer.admission.refuse(),
         };
         Self {
-            inner: Inner::Uncalled { service, request: Some(request), has_yielded: false },
+            inner: Inner::Uncalled {
+                service,
+                request: Some(request),
+                has_yielded: false,
+                records_in_span: layer.records_in_span,
+            },
             pending,
             hook: layer.hook.clone(),
         }
@@ -79,7 +85,17 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
     {
         const COMPLETED: &str = "future polled after completion";
         let mut this = self.project();
-        let permit = match ready!(this.pending.poll(cx)) {
+        let outcome = ready!(this.pending.poll(cx));
+        if let InnerProjection::Uncalled { records_in_span: is_due @ true, .. } =
+            this.inner.as_mut().project()
+        {
+            *is_due = false;
+            match &outcome {
+                Ok(permit) => span::admitted(permit.class(), permit.waited()),
+                Err(rejection) => span::rejected(rejection),
+            }
+        }
+        let permit = match outcome {
             Ok(permit) => permit,
             Err(rejection) => {
                 this.inner.set(Inner::Done);
@@ -93,7 +109,7 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
                 }
             }
             let mut called_at = None;
-            if let InnerProjection::Uncalled { service, request, has_yielded } =
+            if let InnerProjection::Uncalled { service, request, has_yielded, .. } =
                 this.inner.as_mut().project()
             {
                 let prelude = permit.prelude();

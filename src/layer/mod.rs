@@ -1,5 +1,6 @@
 //! The tower layer, for any request type.
 
+mod accessors;
 mod call;
 mod extract;
 mod future;
@@ -10,6 +11,7 @@ use std::fmt;
 
 use tower_layer::Layer;
 
+pub(crate) use self::accessors::inner_accessors;
 #[cfg(feature = "http")]
 pub(crate) use self::call::{Call, Failure, Served};
 pub use self::extract::Extractor;
@@ -48,6 +50,7 @@ pub struct FairAdmissionLayer<E, H = ()> {
     pub(crate) admission: Admission,
     pub(crate) extractor: E,
     pub(crate) hook: H,
+    pub(crate) records_in_span: bool,
 }
 
 impl<E> FairAdmissionLayer<E> {
@@ -55,7 +58,7 @@ impl<E> FairAdmissionLayer<E> {
     /// out its parameter's type, as in `|request: &Request| ...`; otherwise the compiler says that
     /// annotations are needed, or that an implementation of `FnOnce` is not general enough.
     pub fn new(admission: Admission, extractor: E) -> Self {
-        Self { admission, extractor, hook: () }
+        Self { admission, extractor, hook: (), records_in_span: false }
     }
 
     /// Calls `hook` with each response or error of the inner service, before the slot is freed: to
@@ -77,7 +80,41 @@ impl<E> FairAdmissionLayer<E> {
         self,
         hook: H,
     ) -> FairAdmissionLayer<E, H> {
-        FairAdmissionLayer { admission: self.admission, extractor: self.extractor, hook }
+        let Self { admission, extractor, records_in_span, .. } = self;
+        FairAdmissionLayer { admission, extractor, hook, records_in_span }
+    }
+}
+
+impl<E, H> FairAdmissionLayer<E, H> {
+    /// Records each request's outcome in the current [`tracing`] span, which must declare the fields:
+    ///
+    /// | Field | Value |
+    /// |---|---|
+    /// | `admission.outcome` | `admitted`, `exempt`, or the [reason](crate::Reason::as_str) for a rejection |
+    /// | `admission.wait_ms` | Its time in the queue |
+    /// | `admission.class` | The class that it was queued in |
+    ///
+    /// They stay empty for a request that is dropped while it waits.
+    ///
+    /// ```
+    /// use axum::{Router, extract::Request, routing::get};
+    /// use tower_fair_admission::{Admission, ExtensionExtractor, FairAdmissionLayer};
+    /// use tower_http::trace::TraceLayer;
+    /// use tracing::{field::Empty, info_span};
+    ///
+    /// let span = |request: &Request| {
+    ///     let path = request.uri().path();
+    ///     info_span!("request", path, admission.outcome = Empty, admission.wait_ms = Empty, admission.class = Empty)
+    /// };
+    /// let layer = FairAdmissionLayer::new(Admission::auto(), ExtensionExtractor::new()).record_in_span();
+    /// # #[cfg(feature = "http")]
+    /// let app: Router = Router::new()
+    ///     .route("/", get(async || "hello"))
+    ///     .layer(layer.http())
+    ///     .layer(TraceLayer::new_for_http().make_span_with(span));
+    /// ```
+    pub fn record_in_span(self) -> Self {
+        Self { records_in_span: true, ..self }
     }
 }
 

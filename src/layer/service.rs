@@ -3,10 +3,11 @@
 use std::fmt;
 use std::task::{Context, Poll};
 
+use tower::load::Load;
 use tower::{BoxError, Service};
 
 use super::call::Call;
-use super::{Extractor, FairAdmissionLayer, OnResult, ResponseFuture};
+use super::{Extractor, FairAdmissionLayer, OnResult, ResponseFuture, inner_accessors};
 
 /// A service whose requests are admitted fairly. See [`FairAdmissionLayer`].
 #[derive(Clone)]
@@ -35,6 +36,19 @@ where
     fn call(&mut self, request: Request) -> Self::Future {
         let ticket = self.layer.extractor.extract(&request);
         ResponseFuture::new(Call::new(&self.layer, ticket.as_ref(), self.inner.clone(), request))
+    }
+}
+
+impl<S, E, H> FairAdmission<S, E, H> {
+    inner_accessors!();
+}
+
+/// For `tower::balance`. The load is the admission's slots in flight plus its requests waiting, in all partitions.
+impl<S, E, H> Load for FairAdmission<S, E, H> {
+    type Metric = usize;
+
+    fn load(&self) -> usize {
+        self.layer.admission.demand()
     }
 }
 

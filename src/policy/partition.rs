@@ -108,6 +108,10 @@ pub(crate) struct Limits {
 
 impl Limits {
     #[inline]
+    pub(crate) fn may_preempt(&self, class: Class) -> bool {
+        self.preemption.is_some_and(|least| class >= least)
+    }
+
     pub(crate) fn has_idle_timeout(&self) -> bool {
         self.idle_timeout != Duration::MAX
     }

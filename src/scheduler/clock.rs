@@ -43,6 +43,27 @@ impl Time {
     }
 }
 
+/// A request's time in the queue, in nanoseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Wait(u64);
+
+impl Wait {
+    #[inline]
+    pub(super) fn between(arrival: Time, end: Time) -> Self {
+        Self(end.nanos_since(arrival))
+    }
+
+    #[inline]
+    pub(crate) fn seconds(self) -> f32 {
+        self.0 as i64 as f32 * 1e-9
+    }
+
+    /// In whole microseconds, which hides the nanoseconds that keep arrivals distinct.
+    pub(crate) fn duration(self) -> Duration {
+        Duration::from_micros(self.0.div_ceil(1000))
+    }
+}
+
 impl Key for Time {
     const LAST: Self = Self::NEVER;
 

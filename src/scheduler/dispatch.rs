@@ -8,7 +8,9 @@ use super::slots::{Access, Slots, Turn};
 use crate::policy::Limits;
 use crate::ticket::Class;
 
+#[derive(Clone, Copy)]
 pub(super) struct Choice {
+    pub(super) class: Class,
     pub(super) offer: Offer,
     pub(super) turn: Turn,
 }
@@ -37,33 +39,35 @@ impl Dispatch<'_> {
     pub(super) fn next(&mut self) -> Option<Choice> {
         let claim = if self.slots.has_headroom() { self.claim_to_headroom() } else { None };
         let least = if claim.is_some() { Access::Headroom } else { Access::Open };
-        let (class, ordinary) = self.in_order(least)?;
-        let Some(offer) = claim else { return Some(ordinary) };
+        let ordinary = self.in_order(least)?;
+        let Some(claim) = claim else { return Some(ordinary) };
         let is_out_of_turn = self.slots.may_skip_turn()
-            && self.slots.access(class) == Access::Headroom
+            && claim.offer.slots == 1
+            && self.slots.access(ordinary.class) == Access::Headroom
             && ordinary.turn == Turn::Ordinary
             && !ordinary.offer.is_empty_handed;
-        Some(if is_out_of_turn { Choice { offer, turn: Turn::OutOfTurn } } else { ordinary })
+        Some(if is_out_of_turn { claim } else { ordinary })
     }
 
     #[inline(never)]
-    fn claim_to_headroom(&mut self) -> Option<Offer> {
+    fn claim_to_headroom(&mut self) -> Option<Choice> {
         Class::ALL.into_iter().rev().find_map(|class| {
             let is_due =
                 self.queue.class_len(class) > 0 && self.slots.access(class) == Access::Headroom;
-            is_due.then(|| self.queue.offer_of_empty_handed(class))?
+            let offer = is_due.then(|| self.queue.offer_of_empty_handed(class))??;
+            Some(Choice { class, offer, turn: Turn::OutOfTurn })
         })
     }
 
     /// The ordinary order, among the classes that have at least this access to a slot.
     #[inline]
-    fn in_order(&mut self, least: Access) -> Option<(Class, Choice)> {
+    fn in_order(&mut self, least: Access) -> Option<Choice> {
         let mut classes = Class::ALL.into_iter().rev();
         let (highest, offer) =
             classes.find_map(|class| Some((class, self.offer(class, least)?)))?;
         let others_wait = self.queue.class_len(highest) < self.queue.len();
         let promotion = if others_wait { self.promotion(highest, least) } else { None };
-        promotion.or(Some((highest, Choice { offer, turn: Turn::Ordinary })))
+        promotion.or(Some(Choice { class: highest, offer, turn: Turn::Ordinary }))
     }
 
     #[inline]
@@ -73,16 +77,15 @@ impl Dispatch<'_> {
     }
 
     #[inline(never)]
-    fn promotion(&mut self, highest: Class, least: Access) -> Option<(Class, Choice)> {
+    fn promotion(&mut self, highest: Class, least: Access) -> Option<Choice> {
         self.slots.promotable().filter(|&class| class < highest).find_map(|class| {
             let offer = self.offer(class, least)?;
             (self.now.since(offer.waiting_since) >= self.limits.starvation_threshold[class])
-                .then_some((class, Choice { offer, turn: Turn::Promoted }))
+                .then_some(Choice { class, offer, turn: Turn::Promoted })
         })
     }
 
-    /// Call it only when no waiting request can take a free slot. The victim is of the lowest class
-    /// that has one to spare.
+    /// Call it only when no waiting request can take a free slot.
     #[inline]
     pub(super) fn preemption(&mut self) -> Option<Preemption> {
         let least = self.limits.preemption?;
@@ -91,6 +94,15 @@ impl Dispatch<'_> {
                 && self.slots.would_gain_from_preemption(class)
                 && self.offer(class, Access::None).is_some()
         })?;
+        self.preemption_for(for_class)
+    }
+
+    /// The victim is of the lowest class that has one to spare. No work is thrown away for a
+    /// tentative ceiling.
+    pub(super) fn preemption_for(&mut self, for_class: Class) -> Option<Preemption> {
+        if !self.limits.may_preempt(for_class) || self.slots.is_tentative() {
+            return None;
+        }
         let mut donors = (Class::ALL.into_iter())
             .filter(|&class| class < for_class && self.slots.is_over_reservation(class));
         let victim = donors.find_map(|class| self.queue.preemption_victim(class))?;
@@ -121,7 +133,7 @@ mod tests {
             (Turn::OutOfTurn, (urgent, Turn::Ordinary)),
         ] {
             let mut slots = Slots::new(limits);
-            slots.dispatch(Class::Bulk, running);
+            slots.dispatch(Class::Bulk, 1, running);
             let queue = &mut fixture.queue;
             let choice = Dispatch { queue, slots: &slots, limits, now: Time::ZERO }.next().unwrap();
             assert_eq!((choice.offer.entry, choice.turn), expected);

@@ -32,6 +32,13 @@ impl Events {
         self.add(Event { kind, labels, wake: None });
     }
 
+    #[inline]
+    pub(super) fn push_widened(&mut self, slots: i32, labels: Labels) {
+        if slots != 0 {
+            self.push(Kind::Widened { slots }, labels);
+        }
+    }
+
     /// Adds an event that the request's future has to see.
     #[inline]
     pub(super) fn push_and_wake(&mut self, kind: Kind, labels: Labels, request: RequestId) {
@@ -141,6 +148,10 @@ pub(crate) enum Kind {
     Dispatched {
         from: Claim,
         turn: Turn,
+    },
+    /// A wide request has taken this many slots beyond its first, or has freed them.
+    Widened {
+        slots: i32,
     },
     /// Its future has collected the slot.
     Admitted {

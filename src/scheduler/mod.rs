@@ -20,12 +20,13 @@ mod slots;
 mod stats;
 mod store;
 mod tenants;
+mod wide;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use self::clock::Clock;
-pub(crate) use self::clock::Time;
+pub(crate) use self::clock::{Time, Wait};
 use self::config::{Config, Resolved, TenantConfig};
 pub(crate) use self::config::{Throttle, WeightFactors};
 use self::dispatch::{Choice, Dispatch, Preemption};
@@ -33,37 +34,35 @@ pub(crate) use self::event::{CeilingChange, Claim, Event, Events, Kind, Labels, 
 pub(crate) use self::ids::RequestId;
 use self::ids::{LaneId, TenantId};
 use self::patience::Latency;
-use self::queue::{Exposure, NewEntry, Queue, TenantFlows};
-pub(crate) use self::report::{GroupReport, TenantReport};
+use self::queue::{Allotment, Exposure, NewEntry, Queue, TenantFlows};
+pub(crate) use self::report::{GroupReport, Occupancy, TenantReport};
 use self::report::{ShedDemand, describe};
-use self::requests::{COLLECTION_GRACE, CostChange, NewRequest, Request, Requests, Stage};
+use self::requests::{
+    COLLECTION_GRACE, CostChange, NewRequest, Placement, Request, Requests, Stage,
+};
 pub(crate) use self::requests::{Dismissal, Holder, Outcome, RequestRef};
 use self::retry::{Backlog, RetryAdvice};
 pub(crate) use self::slots::Turn;
-use self::slots::{Access, Slots};
-use self::stats::Rejections;
+use self::slots::{Access, Eligibility, Fit, Holding, Slots};
+pub(crate) use self::stats::Setbacks;
+use self::stats::{FrequentTenants, Observations};
 use self::store::NameHash;
 pub(crate) use self::store::{Cursor, SideTable};
 use self::tenants::{Eviction, Tenant, Tenants};
-use crate::name::Name;
+use self::wide::WideRequests;
+use crate::name::{Name, NameMap};
 use crate::policy::{Charge, Limits, Rules};
 use crate::rejection::{Reason, Verdict};
-use crate::ticket::{Class, PerClass, Ticket};
+use crate::ticket::{Class, MAX_COST, PerClass, Ticket};
 
 /// The most requests or tenants that one step works on, which keeps each hold of the lock short.
 const BATCH: usize = 256;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Occupancy {
-    pub(crate) in_flight: usize,
-    pub(crate) queued: usize,
-}
 
 /// A request that has begun to run.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Admitted {
     pub(crate) preemptible: bool,
-    pub(crate) waited_seconds: f32,
+    pub(crate) waited: Wait,
     pub(crate) event: Event,
 }
 
@@ -108,7 +107,9 @@ pub(crate) struct Scheduler {
     tenants: Tenants,
     requests: Requests,
     queue: Queue,
-    rejections: Rejections,
+    wide: WideRequests,
+    rejections: FrequentTenants,
+    observations: Observations,
     shed: ShedDemand,
     retry: RetryAdvice,
     /// Of all tenants' answers, under `deadline_aware`.
@@ -130,7 +131,9 @@ impl Scheduler {
             tenants: Tenants::new(seed),
             requests: Requests::new(),
             queue,
-            rejections: Rejections::default(),
+            wide: WideRequests::default(),
+            rejections: FrequentTenants::default(),
+            observations: Observations::default(),
             shed: ShedDemand::default(),
             retry: RetryAdvice::new(seed),
             latency: Latency::default(),
@@ -221,7 +224,7 @@ impl Scheduler {
     ) -> Result<RequestRef, Verdict> {
         let arrival = self.identify(ticket, out);
         match self.screen(&arrival, out)? {
-            Access::Open => Ok(self.start(&arrival, out)),
+            Access::Open => Ok(self.start_in_turn(&arrival, out)),
             Access::Headroom => Ok(self.contend(&arrival, true, out)),
             Access::None => self.wait(&arrival, out),
         }
@@ -235,7 +238,7 @@ impl Scheduler {
     ) -> Result<RequestRef, Verdict> {
         let arrival = self.identify(ticket, out);
         let request = match self.screen(&arrival, out)? {
-            Access::Open => return Ok(self.start(&arrival, out)),
+            Access::Open => return Ok(self.start_in_turn(&arrival, out)),
             Access::Headroom => self.contend(&arrival, false, out),
             Access::None => return Err(self.reject_arrival(&arrival, Reason::QueueFull, out)),
         };
@@ -281,6 +284,7 @@ impl Scheduler {
     #[inline]
     fn screen(&mut self, arrival: &Arrival, out: &mut Events) -> Result<Access, Verdict> {
         let is_ordinary = arrival.is_unchanged
+            && arrival.ticket.slots == 1
             && !(self.closed || arrival.config.blocked || self.is_mid_dispatch);
         if is_ordinary && self.access(arrival) == Access::Open {
             return Ok(Access::Open);
@@ -295,6 +299,9 @@ impl Scheduler {
             let reason = if self.closed { Reason::Closed } else { Reason::Blocked };
             return Err(self.reject_arrival(arrival, reason, out));
         }
+        if arrival.ticket.slots > 1 {
+            self.wide.begin_use();
+        }
         if let Some(id) = arrival.tenant.filter(|_| !arrival.is_unchanged) {
             // A new tier may raise the cap on requests that are waiting, and those go first.
             self.set_tenant_config(id, arrival.config.with_weight_of(&self.tenants[id].config));
@@ -307,20 +314,50 @@ impl Scheduler {
         }
         let access = self.access(arrival);
         if observe && (blocked || access == Access::None) {
+            self.observations.count(
+                blocked,
+                arrival.hash,
+                &arrival.ticket.tenant,
+                self.clock.period(),
+            );
             out.push(Kind::Observed { blocked }, self.labels(&arrival.config, arrival.lane));
         }
         Ok(match access {
             _ if observe => Access::Open,
             _ if self.is_mid_dispatch => Access::None,
             Access::Headroom if !self.queue.is_contended() => Access::Open,
+            Access::Headroom if arrival.ticket.slots > 1 => Access::None,
             access => access,
         })
     }
 
     #[inline]
     fn access(&self, arrival: &Arrival) -> Access {
-        let held = arrival.tenant.map_or(0, |id| self.tenants[id].in_flight);
-        self.slots.access_on_arrival(arrival.lane.class(), held, arrival.config.max_in_flight)
+        let (class, cap) = (arrival.lane.class(), arrival.config.max_in_flight);
+        if arrival.ticket.slots > 1 && !self.fits_on_arrival(arrival) {
+            return Access::None;
+        }
+        let holding = arrival.tenant.map(|id| self.tenants[id].holding_for_next(cap));
+        self.slots.access_on_arrival(class, holding.unwrap_or(Holding { held: 0, cap }))
+    }
+
+    #[inline(never)]
+    fn fits_on_arrival(&self, arrival: &Arrival) -> bool {
+        let (class, cap) = (arrival.lane.class(), arrival.config.max_in_flight);
+        let holding =
+            Holding { held: arrival.tenant.map_or(0, |id| self.tenants[id].in_flight), cap };
+        let width = self.slots.width(class, arrival.ticket.slots, holding);
+        self.slots.may_overtake(class) && self.slots.fit(class, width, holding, false) == Fit::Fits
+    }
+
+    /// How many slots a request of a known tenant takes, if it starts now.
+    #[inline]
+    fn width(&self, tenant: TenantId, class: Class, asked: u16) -> u16 {
+        if asked == 1 { 1 } else { self.slots.width(class, asked, self.holding(tenant)) }
+    }
+
+    fn holding(&self, id: TenantId) -> Holding {
+        self.tenants[id].holding(self.tenants[id].config.max_in_flight)
     }
 
     /// Remembers the tenant, with the settings of this ticket.
@@ -330,12 +367,12 @@ impl Scheduler {
             Some(id) if arrival.is_unchanged => id,
             _ => self.update_tenant(arrival),
         };
-        let (lane, cost) = (arrival.lane, arrival.ticket.cost);
+        let (lane, cost, slots) = (arrival.lane, arrival.ticket.cost, arrival.ticket.slots);
         let deadline = self.clock.now().plus(timeout);
         let route =
             arrival.ticket.route.as_ref().map_or(0, |name| self.tenants.hash(name).0 as u16);
         let arrival = self.clock.stamp_arrival();
-        NewRequest { tenant, lane, cost, arrival, deadline, route, has_short_wait: false }
+        NewRequest { tenant, lane, cost, arrival, deadline, route, has_short_wait: false, slots }
     }
 
     #[inline(never)]
@@ -353,19 +390,35 @@ impl Scheduler {
     #[inline]
     fn start(&mut self, arrival: &Arrival, out: &mut Events) -> RequestRef {
         let (ticket, class) = (arrival.ticket, arrival.lane.class());
-        let new = self.accept(arrival, self.config.timeout(ticket, class).max(COLLECTION_GRACE));
-        self.slots.occupy(class);
-        self.tenants.start(new.tenant, self.slot_time_rate(new.cost), false, &self.clock);
+        let mut new =
+            self.accept(arrival, self.config.timeout(ticket, class).max(COLLECTION_GRACE));
+        let (tenant, width) = (new.tenant, self.width(new.tenant, class, new.slots));
+        new.slots = width;
+        self.slots.occupy(class, width);
+        self.tenants.start(tenant, width, self.slot_time_rate(new.cost, width), false, &self.clock);
         let request = self.requests.insert_deferred(new, self.limits().preemption.is_some());
-        if self.config.may_group(ticket, &arrival.config) {
-            self.requests
-                .set_deferred_group(request.id, self.config.group(ticket, &arrival.config));
+        if self.config.may_group(ticket, &arrival.config) || ticket.subtenant.is_some() {
+            let (group, subtenant) =
+                (self.config.group(ticket, &arrival.config), ticket.subtenant.clone());
+            self.requests.set_placement(request.id, Placement { group, subtenant });
         }
         if self.queue.len() > 0 || self.requests.has_too_many_deferred() {
             self.enter_oldest_deferred();
         }
         let kind = Kind::Dispatched { from: Claim::Nothing, turn: Turn::Ordinary };
-        out.push(kind, self.labels(&arrival.config, arrival.lane));
+        let labels = self.labels(&arrival.config, arrival.lane);
+        out.push(kind, labels);
+        out.push_widened(i32::from(width) - 1, labels);
+        request
+    }
+
+    #[inline]
+    fn start_in_turn(&mut self, arrival: &Arrival, out: &mut Events) -> RequestRef {
+        let request = self.start(arrival, out);
+        if self.wide.is_keeping_slots() {
+            // Its tenant may now be capped, so that slots are kept for nothing.
+            self.dispatch(out);
+        }
         request
     }
 
@@ -378,13 +431,15 @@ impl Scheduler {
     fn enter_oldest_deferred(&mut self) -> Option<()> {
         let id = self.requests.oldest_deferred()?;
         let request = &self.requests[id];
-        let Request { tenant, lane, arrival, cost, preemptible, .. } = *request;
+        let Request { tenant, lane, arrival, cost, slots, preemptible, .. } = *request;
         let load = match self.config.charge() {
-            Charge::SlotTime => cost,
+            Charge::SlotTime => self.slot_time_rate(cost, slots),
             Charge::Cost => request.provisional_cost(),
         };
-        let group = self.requests.deferred_group(id);
-        let new = NewEntry { request: id, lane, group, load, arrival };
+        let placement = self.requests.placement(id);
+        let group = placement.and_then(|placement| placement.group.as_ref());
+        let subtenant = placement.and_then(|placement| placement.subtenant.as_ref());
+        let new = NewEntry { request: id, lane, group, subtenant, load, slots, arrival };
         let entry = self.queue.insert(&mut self.tenants.owner(tenant), new, &self.config);
         self.queue.start(entry, self.exposure(preemptible));
         self.requests.undefer(id);
@@ -420,11 +475,14 @@ impl Scheduler {
             self.reject(victim, Reason::Displaced, out);
         }
         let request = self.enqueue(arrival, out);
-        if self.limits().preemption.is_some() {
+        if self.limits().preemption.is_some() || self.wide.is_in_use() {
             self.dispatch(out);
         }
         if !will_wait && matches!(self.requests[request.id].stage, Stage::Waiting) {
             self.reject(request.id, Reason::TimedOut, out);
+            if self.wide.is_in_use() {
+                self.dispatch(out);
+            }
         }
         Ok(request)
     }
@@ -451,14 +509,19 @@ impl Scheduler {
             self.tenants.touch(id, &self.clock);
         }
         let flows = arrival.tenant.map_or(&no_flows, |id| &self.tenants[id].flows);
-        if full == Reason::TenantQueueFull {
+        let victim = if full == Reason::TenantQueueFull {
             let mut lower = Class::ALL.into_iter().take_while(|&class| class < lane.class());
-            return lower.find_map(|class| self.queue.newest_in_class(flows, class));
-        }
-        let group = self.config.group(ticket, config);
-        let victim =
-            self.queue.displacement_victim(flows, config, *lane, group.as_ref(), &self.config)?;
-        self.queue.newest_of_victim(victim, &self.tenants[victim.tenant].flows)
+            lower.find_map(|class| self.queue.tail_in_class(flows, class))
+        } else {
+            let group = self.config.group(ticket, config);
+            let victim =
+                self.queue.displacement_victim(flows, config, *lane, group.as_ref(), &self.config);
+            victim.and_then(|victim| {
+                self.queue.tail_of_victim(victim, &self.tenants[victim.tenant].flows)
+            })
+        };
+        victim
+            .or_else(|| self.queue.tail_of_sibling(flows, lane.class(), ticket.subtenant.as_ref()))
     }
 
     #[inline]
@@ -473,7 +536,7 @@ impl Scheduler {
                 (new.deadline, new.has_short_wait) = (early, true);
             }
         }
-        let NewRequest { tenant, cost: load, arrival, .. } = new;
+        let NewRequest { tenant, cost: load, slots, arrival, .. } = new;
         let request = self.requests.insert_waiting(new);
         self.tenants.enqueue(tenant, &self.clock);
         self.update_eligibility(tenant);
@@ -483,7 +546,8 @@ impl Scheduler {
         } else {
             None
         };
-        let new = NewEntry { request: request.id, lane, group: group.as_ref(), load, arrival };
+        let (group, subtenant) = (group.as_ref(), ticket.subtenant.as_ref());
+        let new = NewEntry { request: request.id, lane, group, subtenant, load, slots, arrival };
         let mut owner = self.tenants.owner(tenant);
         let entry = self.queue.insert(&mut owner, new, &self.config);
         self.queue.enqueue(entry, owner.flows);
@@ -512,8 +576,12 @@ impl Scheduler {
     #[inline]
     fn dispatch(&mut self, out: &mut Events) {
         self.is_mid_dispatch = false;
-        if self.queue.is_contended() && !self.closed {
-            self.dispatch_batch(out);
+        if (self.queue.is_contended() || self.wide.is_keeping_slots()) && !self.closed {
+            if self.wide.is_in_use() {
+                self.dispatch_wide_batch(out)
+            } else {
+                self.dispatch_batch(out)
+            }
         }
         if !self.queue.is_contended() && !self.slots.is_full() {
             // Everyone has had all that they may, so nobody owes anything.
@@ -524,17 +592,68 @@ impl Scheduler {
     #[inline(never)]
     fn dispatch_batch(&mut self, out: &mut Events) {
         for _ in 0..BATCH {
-            let (limits, now) = (self.config.limits(), self.clock.now());
-            let may_run = !self.slots.is_full() || limits.observe;
-            let mut order = Dispatch { queue: &mut self.queue, slots: &self.slots, limits, now };
-            let choice = match if may_run { order.next() } else { None } {
-                Some(choice) => Some(choice),
-                None => order.preemption().and_then(|preemption| self.preempt(preemption, out)),
-            };
-            let Some(choice) = choice else { return };
+            let Some(choice) = self.choose(out) else { return };
             self.grant(choice, out);
         }
         self.is_mid_dispatch = true;
+    }
+
+    #[inline]
+    fn order(&mut self) -> Dispatch<'_> {
+        let (limits, now) = (self.config.limits(), self.clock.now());
+        Dispatch { queue: &mut self.queue, slots: &self.slots, limits, now }
+    }
+
+    /// The request whose turn it is, if a slot is free or can be freed for it.
+    #[inline]
+    fn choose(&mut self, out: &mut Events) -> Option<Choice> {
+        let may_run = !self.slots.is_full() || self.limits().observe;
+        if let Some(choice) = may_run.then(|| self.order().next()).flatten() {
+            return Some(choice);
+        }
+        let preemption = self.order().preemption()?;
+        self.preempt(preemption, out)
+    }
+
+    /// As `dispatch_batch`, where the request whose turn it is may need more slots than are free.
+    #[inline(never)]
+    fn dispatch_wide_batch(&mut self, out: &mut Events) {
+        self.is_mid_dispatch = (0..BATCH).all(|_| self.dispatch_wide_step(out));
+    }
+
+    /// Returns whether it changed anything.
+    fn dispatch_wide_step(&mut self, out: &mut Events) -> bool {
+        let kept = self.wide.next(&mut self.slots, self.config.limits(), self.clock.now());
+        let ready = kept.filter(|&kept| self.fit(kept) != Fit::TooFewFree);
+        let Some(choice) = ready.or_else(|| self.choose(out)) else {
+            let preemption = kept.and_then(|kept| self.order().preemption_for(kept.class));
+            return preemption.map(|preemption| self.preempt(preemption, out)).is_some();
+        };
+        let id = choice.offer.request;
+        match if ready.is_none() && choice.offer.slots == 1 { Fit::Fits } else { self.fit(choice) }
+        {
+            Fit::Fits => self.grant(choice, out),
+            Fit::TooFewFree => return self.wide.keep_slots_for(choice, &self.slots),
+            Fit::OverCap => {
+                let tenant = self.requests[id].tenant;
+                self.tenants
+                    .await_room(tenant, self.width(tenant, choice.class, choice.offer.slots));
+                self.update_eligibility(tenant);
+            }
+        }
+        self.wide.release(id, &mut self.slots);
+        true
+    }
+
+    fn fit(&self, Choice { class, offer, .. }: Choice) -> Fit {
+        let (tenant, limits) = (self.requests[offer.request].tenant, self.limits());
+        let width = self.width(tenant, class, offer.slots);
+        let cap = self.tenants[tenant].config.max_in_flight;
+        match self.slots.eligibility(self.tenants[tenant].holding_for_next(cap)) {
+            _ if limits.observe => Fit::Fits,
+            Eligibility::Capped => Fit::OverCap,
+            _ => self.slots.fit(class, width, self.holding(tenant), limits.may_preempt(class)),
+        }
     }
 
     /// Frees the victim's slot, and returns the request that it was freed for.
@@ -545,25 +664,28 @@ impl Scheduler {
             Stage::Running(_) => self.revoke(victim, Reason::Preempted, Outcome::Refunded, out),
             _ => self.reject(victim, Reason::Preempted, out),
         }
-        Some(Choice { offer: self.queue.offer(for_class)?, turn: Turn::Ordinary })
+        Some(Choice { class: for_class, offer: self.queue.offer(for_class)?, turn: Turn::Ordinary })
     }
 
     #[inline]
-    fn grant(&mut self, Choice { offer, turn }: Choice, out: &mut Events) {
+    fn grant(&mut self, Choice { class, offer, turn }: Choice, out: &mut Events) {
         let Request { tenant, lane, cost, .. } = self.requests[offer.request];
         // Promotion and headroom would be for nothing if the slot could be taken straight back.
         let preemptible = self.limits().preemption.is_some() && turn == Turn::Ordinary;
         let exposure = self.exposure(preemptible);
-        self.slots.dispatch(lane.class(), turn);
-        self.tenants.start(tenant, self.slot_time_rate(cost), true, &self.clock);
-        let Tenant { in_flight, ref config, .. } = self.tenants[tenant];
-        let (labels, cap) = (self.labels(config, lane), config.max_in_flight);
-        let (flows, eligibility) =
-            (self.tenants.owner(tenant).flows, self.slots.eligibility(in_flight, cap));
-        self.queue.dispatch(offer.entry, flows, eligibility, turn == Turn::OutOfTurn, exposure);
-        self.requests.grant(offer.request, turn, preemptible, self.clock.now());
+        let slots = self.width(tenant, class, offer.slots);
+        let rate = self.slot_time_rate(cost, slots);
+        self.slots.dispatch(class, slots, turn);
+        self.tenants.start(tenant, slots, rate, true, &self.clock);
+        let labels = self.labels(&self.tenants[tenant].config, lane);
+        let eligibility = self.slots.eligibility(self.holding(tenant));
+        let is_out_of_turn = turn == Turn::OutOfTurn;
+        let allotment = Allotment { slots, load: rate.max(cost), is_out_of_turn, exposure };
+        self.queue.dispatch(offer.entry, self.tenants.owner(tenant).flows, eligibility, allotment);
+        self.requests.grant(offer.request, slots, turn, preemptible, self.clock.now());
         let kind = Kind::Dispatched { from: Claim::Place, turn };
         out.push_and_wake(kind, labels, offer.request);
+        out.push_widened(i32::from(slots) - 1, labels);
     }
 
     #[inline]
@@ -578,8 +700,9 @@ impl Scheduler {
     /// Tells the queue which slots the tenant's waiting requests may take now.
     #[inline]
     fn update_eligibility(&mut self, id: TenantId) {
-        let Tenant { queued: 1.., in_flight, ref config, .. } = self.tenants[id] else { return };
-        let eligibility = self.slots.eligibility(in_flight, config.max_in_flight);
+        let tenant @ Tenant { queued: 1.., .. } = &self.tenants[id] else { return };
+        let eligibility =
+            self.slots.eligibility(tenant.holding_for_next(tenant.config.max_in_flight));
         self.queue.set_eligibility(self.tenants.owner(id).flows, eligibility);
     }
 
@@ -588,12 +711,13 @@ impl Scheduler {
     /// Hands over the request's slot, if it has been granted one. The owner must then `release` it.
     #[inline]
     pub(crate) fn collect(&mut self, id: RequestId) -> Option<Admitted> {
-        let waited_seconds = self.requests.collect(id)?;
+        let waited = self.requests.collect(id)?;
+        let waited_seconds = waited.seconds();
         let Request { tenant, lane, cost, preemptible, .. } = self.requests[id];
         self.tenants.usage_mut(tenant).count_admission(waited_seconds);
         let labels = self.labels(&self.tenants[tenant].config, lane);
         let event = Event { kind: Kind::Admitted { waited_seconds, cost }, labels, wake: None };
-        Some(Admitted { preemptible, waited_seconds, event })
+        Some(Admitted { preemptible, waited, event })
     }
 
     /// Describes a request that has just been collected.
@@ -602,12 +726,16 @@ impl Scheduler {
         let within_tenant =
             (u32::from(route) << 16 | lane.index() as u32).wrapping_mul(0x9e37_79b9);
         let in_flight = self.slots.in_flight();
+        // A wide request is held back by a ceiling that is not quite reached.
+        let was_held_back =
+            self.wide.is_in_use() && waited_seconds > 0.0 && self.queue.is_contended();
         Grant {
             at: arrival.plus(Duration::from_secs_f32(waited_seconds)),
             waited_seconds,
             kind: self.tenants.hash(&self.tenants[tenant].name).0 ^ within_tenant,
             in_flight: in_flight as u32,
-            was_full: in_flight.saturating_add(self.slots.kept_free()) >= self.slots.ceiling(),
+            was_full: was_held_back
+                || in_flight.saturating_add(self.slots.kept_free()) >= self.slots.ceiling(),
         }
     }
 
@@ -651,7 +779,7 @@ impl Scheduler {
     /// The owner gives up a request whose slot or rejection it has not taken.
     pub(crate) fn cancel(&mut self, id: RequestId, out: &mut Events) {
         self.hung_up(id);
-        if let Some(from) = self.withdraw(id) {
+        if let Some(from) = self.withdraw(id, out) {
             out.push(Kind::Cancelled { from }, self.labels_of(id));
         }
         self.requests.remove(id);
@@ -659,16 +787,20 @@ impl Scheduler {
     }
 
     /// Releases what a request holds that has not begun to run, and says what that was.
-    fn withdraw(&mut self, id: RequestId) -> Option<Claim> {
+    fn withdraw(&mut self, id: RequestId, out: &mut Events) -> Option<Claim> {
         match self.requests[id] {
             Request { stage: Stage::Waiting, entry: Some(entry), tenant, .. } => {
                 self.requests.clear_deadline(id);
                 self.queue.withdraw(entry, &self.tenants[tenant].flows);
                 self.tenants.withdraw(tenant, &self.clock);
+                if self.wide.is_in_use() {
+                    self.wide.release(id, &mut self.slots);
+                    self.update_eligibility(tenant);
+                }
                 Some(Claim::Place)
             }
             Request { stage: Stage::Granted { .. }, .. } => {
-                self.vacate(id, None);
+                self.vacate(id, None, out);
                 Some(Claim::Slot)
             }
             _ => None,
@@ -684,7 +816,7 @@ impl Scheduler {
             let group = entry.and_then(|entry| self.queue.group_of(entry));
             self.shed.count(name, || describe(name, config, group, &self.config));
         }
-        if let Some(from) = self.withdraw(id) {
+        if let Some(from) = self.withdraw(id, out) {
             self.dismiss(id, reason, Kind::Rejected { from, reason }, out);
         }
     }
@@ -692,14 +824,16 @@ impl Scheduler {
     /// Takes the slot of a running request back.
     fn revoke(&mut self, id: RequestId, reason: Reason, outcome: Outcome, out: &mut Events) {
         self.conclude(id, outcome, out);
-        self.vacate(id, self.requests[id].metered());
+        self.vacate(id, self.requests[id].metered(), out);
         self.dismiss(id, reason, Kind::Revoked { reason }, out);
     }
 
     fn dismiss(&mut self, id: RequestId, reason: Reason, kind: Kind, out: &mut Events) {
-        let Request { tenant, lane, .. } = self.requests[id];
+        let Request { tenant, lane, arrival, .. } = self.requests[id];
         let verdict = self.verdict(reason, Some(tenant), lane);
-        self.requests.dismiss(id, Dismissal { verdict, tenant: self.tenants[tenant].name.clone() });
+        let (tenant, waited) =
+            (self.tenants[tenant].name.clone(), Wait::between(arrival, self.clock.now()));
+        self.requests.dismiss(id, Dismissal { verdict, tenant, waited });
         out.push_and_wake(kind, self.labels_of(id), id);
     }
 
@@ -712,7 +846,7 @@ impl Scheduler {
             slots: equal_share.max(tenant.map_or(0.0, |tenant| tenant.in_flight as f32)),
             hold_micros: own_hold.unwrap_or(self.queue.typical_hold_micros(lane) as f32),
         };
-        self.retry.verdict(reason, backlog)
+        self.retry.verdict(reason, lane.class(), backlog)
     }
 
     // Running requests.
@@ -802,7 +936,7 @@ impl Scheduler {
         // A revoked request has no slot left to free.
         if let Some(cost) = self.requests[id].metered() {
             out.push(Kind::Released { settled: change.map(|_| cost) }, self.labels_of(id));
-            self.vacate(id, Some(cost));
+            self.vacate(id, Some(cost), out);
         }
         self.requests.remove(id);
         self.dispatch(out);
@@ -810,10 +944,13 @@ impl Scheduler {
 
     /// Frees a request's slot. `final_cost` is `None` if it never ran.
     #[inline]
-    fn vacate(&mut self, id: RequestId, final_cost: Option<u64>) {
-        let Request { tenant, lane, cost, entry, turn, .. } = self.requests[id];
-        self.slots.vacate(lane.class(), turn);
-        self.tenants.finish(tenant, self.slot_time_rate(cost), &self.clock);
+    fn vacate(&mut self, id: RequestId, final_cost: Option<u64>, out: &mut Events) {
+        let Request { tenant, lane, cost, slots, entry, turn, .. } = self.requests[id];
+        if slots > 1 {
+            out.push_widened(1 - i32::from(slots), self.labels_of(id));
+        }
+        self.slots.vacate(lane.class(), slots, turn);
+        self.tenants.finish(tenant, slots, self.slot_time_rate(cost, slots), &self.clock);
         let Some(entry) = entry else { return self.requests.undefer(id) };
         self.requests.clear_deadline(id);
         let held_micros = self.queue.finish(entry, final_cost);
@@ -825,8 +962,11 @@ impl Scheduler {
 
     /// The usage that a running request adds for each microsecond.
     #[inline]
-    fn slot_time_rate(&self, cost: u64) -> u64 {
-        if self.config.charge() == Charge::SlotTime { cost } else { 0 }
+    fn slot_time_rate(&self, cost: u64, slots: u16) -> u64 {
+        match self.config.charge() {
+            Charge::SlotTime => (cost * u64::from(slots)).min(MAX_COST),
+            Charge::Cost => 0,
+        }
     }
 
     // Changes from outside. Those that return a `bool` are steps, and say whether to call again.
@@ -1014,6 +1154,10 @@ impl Scheduler {
         self.config.limits()
     }
 
+    pub(crate) fn rules(&self) -> &Arc<Rules> {
+        self.config.rules()
+    }
+
     pub(crate) fn ceiling(&self) -> usize {
         self.slots.ceiling()
     }
@@ -1049,13 +1193,19 @@ impl Scheduler {
         self.tenants.len()
     }
 
-    /// The tenants that were rejected most lately, and how often.
-    pub(crate) fn recent_rejections(&mut self) -> impl Iterator<Item = (&Name, u64)> {
-        self.rejections.counts(self.clock.period())
+    /// The tenants that were turned away most lately, or would have been, and how often.
+    pub(crate) fn recent_setbacks(&mut self) -> NameMap<Setbacks> {
+        self.observations.with(&mut self.rejections, self.clock.period())
+    }
+
+    /// What each of the tenant's named subtenants holds.
+    pub(crate) fn subtenants(&self, tenant: &Name) -> NameMap<Occupancy> {
+        let flows = self.tenants.get(tenant).map(|id| &self.tenants[id].flows);
+        flows.map(|flows| self.queue.subtenants(flows)).unwrap_or_default()
     }
 
     /// The requests that were shed since the last call, by tenant.
-    pub(crate) fn take_shed(&mut self) -> crate::name::NameMap<TenantReport> {
+    pub(crate) fn take_shed(&mut self) -> NameMap<TenantReport> {
         self.shed.take()
     }
 

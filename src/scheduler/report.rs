@@ -5,6 +5,13 @@ use std::time::Duration;
 use super::config::{Config, TenantConfig};
 use crate::name::{Name, NameMap};
 
+/// The slots that are held, and the requests that wait.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Occupancy {
+    pub(crate) in_flight: usize,
+    pub(crate) queued: usize,
+}
+
 /// One tenant, as a snapshot or a controller needs it.
 pub(crate) struct TenantReport {
     pub(crate) name: Name,

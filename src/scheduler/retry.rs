@@ -1,6 +1,7 @@
 //! How long a rejected client should wait: until its tenant's backlog has drained, plus jitter.
 
 use crate::rejection::{Reason, Verdict};
+use crate::ticket::Class;
 
 /// With jitter of up to half as much again, the advice stays within 1 to 60 seconds.
 const MIN_SECONDS: f32 = 1.0;
@@ -21,13 +22,13 @@ impl RetryAdvice {
         Self(fastrand::Rng::with_seed(seed >> 48))
     }
 
-    pub(super) fn verdict(&mut self, reason: Reason, backlog: Backlog) -> Verdict {
+    pub(super) fn verdict(&mut self, reason: Reason, class: Class, backlog: Backlog) -> Verdict {
         if !reason.is_retryable() {
-            return Verdict::permanent(reason);
+            return Verdict::permanent(reason, class);
         }
         let seconds = (backlog.queued + 1) as f32 * backlog.hold_micros / 1e6 / backlog.slots;
         let seconds = seconds.clamp(MIN_SECONDS, MAX_SECONDS) * (1.0 + self.0.f32() / 2.0);
-        Verdict { reason, retry_after_millis: (seconds * 1000.0) as u16 }
+        Verdict { reason, class, retry_after_millis: (seconds * 1000.0) as u16 }
     }
 }
 
@@ -40,7 +41,7 @@ mod tests {
         let mut advice = RetryAdvice::new(1);
         for (queued, least) in [(0, 1000), (39, 10_000), (1_000_000, 40_000)] {
             let backlog = Backlog { queued, slots: 4.0, hold_micros: 1e6 };
-            let millis = advice.verdict(Reason::QueueFull, backlog).retry_after_millis;
+            let millis = advice.verdict(Reason::QueueFull, Class::Bulk, backlog).retry_after_millis;
             assert!((least..=least / 2 * 3).contains(&millis), "{millis}");
         }
     }

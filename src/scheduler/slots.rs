@@ -6,6 +6,9 @@ use crate::ticket::{Class, PerClass};
 /// Without it, rounding could turn a share of one in ten into one in eleven.
 const ROUNDING_MARGIN: f64 = 1.0 + 1e-9;
 
+/// Wide requests are narrowed beyond this, so that a tenant's count cannot overflow.
+const MAX_HELD: u32 = u32::MAX / 2;
+
 /// Which requests of a class may take a slot.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub(super) enum Access {
@@ -37,6 +40,28 @@ pub(crate) enum Turn {
     OutOfTurn,
 }
 
+/// The slots that a tenant holds, and the most that it may.
+#[derive(Clone, Copy)]
+pub(super) struct Holding {
+    pub(super) held: u32,
+    pub(super) cap: u32,
+}
+
+/// Whether a wide request can start.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Fit {
+    Fits,
+    OverCap,
+    TooFewFree,
+}
+
+/// The class of the wide request that free slots are kept for.
+#[derive(Clone, Copy)]
+struct Kept {
+    class: Class,
+    is_from_higher_classes: bool,
+}
+
 /// Invariants: `in_flight` is the sum of `by_class`, and the reservations leave one slot open to all.
 pub(super) struct Slots {
     /// The smaller of the static capacity and the adaptive ceiling.
@@ -44,7 +69,9 @@ pub(super) struct Slots {
     in_flight: usize,
     by_class: PerClass<usize>,
     reserved: PerClass<usize>,
-    has_reservations: bool,
+    /// Whether there are reservations, or slots are kept for a wide request.
+    has_claims: bool,
+    kept: Option<Kept>,
     headroom: usize,
     observe: bool,
     /// Whether the ceiling is only an experiment on a backend that may be healthy.
@@ -63,7 +90,8 @@ impl Slots {
             in_flight: 0,
             by_class: PerClass::default(),
             reserved: PerClass::default(),
-            has_reservations: false,
+            has_claims: false,
+            kept: None,
             headroom: 0,
             observe: false,
             is_tentative: false,
@@ -84,7 +112,42 @@ impl Slots {
         (self.headroom, self.observe) = (limits.headroom, limits.observe);
         self.promotion_share = limits.promotion_share * ROUNDING_MARGIN;
         self.reserved = reservations(limits, self.ceiling);
-        self.has_reservations = self.reserved != PerClass::default();
+        self.has_claims = self.kept.is_some() || self.reserved != PerClass::default();
+    }
+
+    /// Closes free slots to all but the wide request of this class whose turn has come.
+    pub(super) fn keep_for(&mut self, class: Class, is_from_higher_classes: bool) {
+        (self.kept, self.has_claims) = (Some(Kept { class, is_from_higher_classes }), true);
+    }
+
+    pub(super) fn keep_nothing(&mut self) {
+        (self.kept, self.has_claims) = (None, self.reserved != PerClass::default());
+    }
+
+    /// Whether the class may take slots that are kept for a wide request.
+    pub(super) fn may_overtake(&self, class: Class) -> bool {
+        self.kept.is_none_or(|kept| class > kept.class && !kept.is_from_higher_classes)
+    }
+
+    /// How many slots a request takes that asks for several: no more than it could ever get.
+    pub(super) fn width(&self, class: Class, asked: u16, holding: Holding) -> u16 {
+        let others = Class::ALL.into_iter().filter(|&other| other != class);
+        let open = self.ceiling - others.map(|other| self.reserved[other]).sum::<usize>();
+        let countable = MAX_HELD.saturating_sub(holding.held);
+        open.min(holding.cap.min(countable) as usize).clamp(1, asked.into()) as u16
+    }
+
+    /// Whether a request of this width can start, if it is its turn. Headroom stays free unless the
+    /// request's tenant has nothing in flight, or it `may_preempt`.
+    pub(super) fn fit(&self, class: Class, width: u16, holding: Holding, may_preempt: bool) -> Fit {
+        let spare = if holding.held > 0 && !may_preempt { self.headroom } else { 0 };
+        if holding.held.saturating_add(width.into()) > holding.cap {
+            Fit::OverCap
+        } else if self.unreserved_for(class, self.in_flight) < spare.saturating_add(width.into()) {
+            Fit::TooFewFree
+        } else {
+            Fit::Fits
+        }
     }
 
     /// The least ceiling under which `load` slots can be in use, beside the reservations that are idle now.
@@ -138,10 +201,19 @@ impl Slots {
     /// The slots that the class could take if `in_flight` were held.
     #[inline]
     fn free_for(&self, class: Class, in_flight: usize) -> usize {
-        let free = self.ceiling.saturating_sub(in_flight);
-        if !self.has_reservations {
-            return free;
+        if !self.has_claims {
+            return self.ceiling.saturating_sub(in_flight);
         }
+        let free = self.unreserved_for(class, in_flight);
+        match self.kept {
+            _ if self.may_overtake(class) => free,
+            Some(kept) if kept.class == class => 0,
+            _ => free.min(self.unused_reservation(class)),
+        }
+    }
+
+    fn unreserved_for(&self, class: Class, in_flight: usize) -> usize {
+        let free = self.ceiling.saturating_sub(in_flight);
         let others = Class::ALL.into_iter().filter(|&other| other != class);
         free.saturating_sub(others.map(|other| self.unused_reservation(other)).sum())
     }
@@ -164,7 +236,7 @@ impl Slots {
 
     /// Which slots the tenant's waiting requests may take.
     #[inline]
-    pub(super) fn eligibility(&self, held: u32, cap: u32) -> Eligibility {
+    pub(super) fn eligibility(&self, Holding { held, cap }: Holding) -> Eligibility {
         match held {
             _ if self.observe => Eligibility::Ordinary,
             _ if held >= cap => Eligibility::Capped,
@@ -173,9 +245,9 @@ impl Slots {
         }
     }
 
-    /// What the policy allows a new request of a tenant that holds `held` slots, enforced or not.
+    /// What the policy allows a new request of a tenant, enforced or not.
     #[inline]
-    pub(super) fn access_on_arrival(&self, class: Class, held: u32, cap: u32) -> Access {
+    pub(super) fn access_on_arrival(&self, class: Class, Holding { held, cap }: Holding) -> Access {
         match self.allowed(class) {
             _ if held >= cap => Access::None,
             Access::Headroom if held > 0 => Access::None,
@@ -194,10 +266,13 @@ impl Slots {
     }
 
     /// Whether one slot taken from another class would let this class run. Headroom is no obstacle,
-    /// because the exchange leaves as many slots free as before. No work is thrown away for a tentative ceiling.
+    /// because the exchange leaves as many slots free as before.
     pub(super) fn would_gain_from_preemption(&self, class: Class) -> bool {
-        !self.is_tentative
-            && self.in_flight.checked_sub(1).is_some_and(|rest| self.free_for(class, rest) > 0)
+        self.in_flight.checked_sub(1).is_some_and(|rest| self.free_for(class, rest) > 0)
+    }
+
+    pub(super) fn is_tentative(&self) -> bool {
+        self.is_tentative
     }
 
     pub(super) fn is_over_reservation(&self, class: Class) -> bool {
@@ -215,15 +290,15 @@ impl Slots {
 
     /// Counts a request that did not wait.
     #[inline]
-    pub(super) fn occupy(&mut self, class: Class) {
-        self.in_flight += 1;
-        self.by_class[class] += 1;
+    pub(super) fn occupy(&mut self, class: Class, width: u16) {
+        self.in_flight += usize::from(width);
+        self.by_class[class] += usize::from(width);
     }
 
     /// Counts a request that comes from the queue.
     #[inline]
-    pub(super) fn dispatch(&mut self, class: Class, turn: Turn) {
-        self.occupy(class);
+    pub(super) fn dispatch(&mut self, class: Class, width: u16, turn: Turn) {
+        self.occupy(class, width);
         self.dispatches_since_promotion = self.dispatches_since_promotion.saturating_add(1);
         match turn {
             Turn::Ordinary => {}
@@ -239,9 +314,9 @@ impl Slots {
     }
 
     #[inline]
-    pub(super) fn vacate(&mut self, class: Class, turn: Turn) {
-        self.in_flight -= 1;
-        self.by_class[class] -= 1;
+    pub(super) fn vacate(&mut self, class: Class, width: u16, turn: Turn) {
+        self.in_flight -= usize::from(width);
+        self.by_class[class] -= usize::from(width);
         match turn {
             Turn::Ordinary => {}
             Turn::Promoted => self.promoted -= 1,
@@ -273,18 +348,24 @@ mod tests {
         let policy = Policy::builder().capacity(4).headroom(1).reserved_slots(Class::System, 2);
         let mut slots = Slots::new(policy.build().unwrap().rules.default_limits());
         assert_eq!(slots.access(Class::Bulk), Access::Open);
-        slots.occupy(Class::Bulk);
-        assert_eq!(slots.access_on_arrival(Class::Bulk, 0, 1), Access::Headroom);
-        assert_eq!(slots.access_on_arrival(Class::Bulk, 1, 9), Access::None);
-        assert_eq!(slots.access_on_arrival(Class::System, 1, 1), Access::None);
+        slots.occupy(Class::Bulk, 1);
+        assert_eq!(
+            slots.access_on_arrival(Class::Bulk, Holding { held: 0, cap: 1 }),
+            Access::Headroom
+        );
+        assert_eq!(slots.access_on_arrival(Class::Bulk, Holding { held: 1, cap: 9 }), Access::None);
+        assert_eq!(
+            slots.access_on_arrival(Class::System, Holding { held: 1, cap: 1 }),
+            Access::None
+        );
 
-        slots.dispatch(Class::Bulk, Turn::OutOfTurn);
+        slots.dispatch(Class::Bulk, 1, Turn::OutOfTurn);
         assert_eq!(
             [Class::Bulk, Class::System].map(|c| slots.access(c)),
             [Access::None, Access::Open]
         );
         assert!(!slots.may_skip_turn());
-        slots.vacate(Class::Bulk, Turn::OutOfTurn);
+        slots.vacate(Class::Bulk, 1, Turn::OutOfTurn);
         assert!(slots.may_skip_turn());
     }
 }

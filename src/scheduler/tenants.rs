@@ -9,6 +9,7 @@ use super::config::TenantConfig;
 use super::ids::{TenantId, TenantKey};
 use super::patience::Patience;
 use super::queue::{Owner, TenantFlows};
+use super::slots::Holding;
 use super::stats::Usage;
 use super::store::{Cursor, Links, List, NameHash, Table};
 use crate::name::Name;
@@ -23,7 +24,10 @@ pub(super) struct Tenant {
     pub(super) config: TenantConfig,
     pub(super) flows: TenantFlows,
     pub(super) queued: u32,
+    /// In slots.
     pub(super) in_flight: u32,
+    /// The slots below its cap that are kept for its next request, beyond the first.
+    kept: u16,
     pub(super) usage: Usage,
     pub(super) patience: Patience,
     in_idle: Links<TenantKey>,
@@ -33,6 +37,18 @@ impl Tenant {
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.queued == 0 && self.in_flight == 0
+    }
+
+    /// What it holds under this cap.
+    #[inline]
+    pub(super) fn holding(&self, cap: u32) -> Holding {
+        Holding { held: self.in_flight, cap }
+    }
+
+    /// As `holding`, for its next request. A wide one needs more room, but never more than the cap.
+    #[inline]
+    pub(super) fn holding_for_next(&self, cap: u32) -> Holding {
+        self.holding(cap - u32::from(self.kept).min(cap.saturating_sub(1)))
     }
 
     fn links(&mut self) -> &mut Links<TenantKey> {
@@ -110,6 +126,7 @@ impl Tenants {
             flows: TenantFlows::default(),
             queued: 0,
             in_flight: 0,
+            kept: 0,
             usage: Usage::default(),
             patience: Patience::default(),
             in_idle: Links::NONE,
@@ -189,25 +206,39 @@ impl Tenants {
         self.update(id, clock, |tenant| tenant.queued += 1);
     }
 
-    /// A request leaves the queue unserved.
-    pub(super) fn withdraw(&mut self, id: TenantId, clock: &Clock) {
-        self.update(id, clock, |tenant| tenant.queued -= 1);
+    /// Starts none of the tenant's requests until its cap has room for this many slots, or one of its
+    /// requests has left the queue.
+    pub(super) fn await_room(&mut self, id: TenantId, width: u16) {
+        let kept = &mut self.table.items[id].kept;
+        *kept = (width - 1).max(*kept);
     }
 
-    /// A request takes a slot. `load` is the rate at which it accrues slot time.
+    /// A request leaves the queue unserved.
+    pub(super) fn withdraw(&mut self, id: TenantId, clock: &Clock) {
+        self.update(id, clock, |tenant| (tenant.queued, tenant.kept) = (tenant.queued - 1, 0));
+    }
+
+    /// A request takes its slots. `load` is the rate at which it accrues slot time.
     #[inline]
-    pub(super) fn start(&mut self, id: TenantId, load: u64, from_queue: bool, clock: &Clock) {
+    pub(super) fn start(
+        &mut self,
+        id: TenantId,
+        width: u16,
+        load: u64,
+        from_queue: bool,
+        clock: &Clock,
+    ) {
         self.update(id, clock, |tenant| {
             tenant.queued -= u32::from(from_queue);
-            tenant.in_flight += 1;
+            (tenant.in_flight, tenant.kept) = (tenant.in_flight + u32::from(width), 0);
             tenant.usage.add_load(load);
         });
     }
 
     #[inline]
-    pub(super) fn finish(&mut self, id: TenantId, load: u64, clock: &Clock) {
+    pub(super) fn finish(&mut self, id: TenantId, width: u16, load: u64, clock: &Clock) {
         self.update(id, clock, |tenant| {
-            tenant.in_flight -= 1;
+            tenant.in_flight -= u32::from(width);
             tenant.usage.remove_load(load);
         });
     }
@@ -261,7 +292,7 @@ mod tests {
         let [busy, debtor, idle] = ["busy", "debtor", "idle"]
             .map(Name::new)
             .map(|name| tenants.insert(tenants.hash(&name), &name, config, &clock));
-        tenants.start(busy, 1, false, &clock);
+        tenants.start(busy, 1, 1, false, &clock);
         assert!(matches!(tenants.next_eviction(false, &clock, |_| 0.0), Eviction::Done));
 
         clock.advance(Time::ZERO.plus(HALF_LIFE * IDLE_PERIODS));

@@ -2,19 +2,28 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::admission::{OverrideSnapshot, PartitionSnapshot, Snapshot, TenantSnapshot};
+use crate::admission::{
+    OverrideSnapshot, PartitionSnapshot, Snapshot, SubtenantSnapshot, TenantSnapshot,
+};
 use crate::revision::FeedState;
 use crate::ticket::Class;
 
-pub(super) fn snapshot(snapshot: &Snapshot) -> String {
-    let document = json!({
+pub(super) fn snapshot(snapshot: &Snapshot, admin_path: Option<&str>) -> String {
+    let mut document = json!({
         "in_flight": snapshot.in_flight(),
         "queued": snapshot.queued(),
         "tracked_tenants": snapshot.tracked_tenants(),
         "partitions": Value::from_iter(snapshot.partitions().iter().map(partition)),
-        "overrides": Value::from_iter(snapshot.overrides().iter().map(tenant_override)),
+        "overrides": overrides(snapshot.overrides()),
     });
+    if let Some(path) = admin_path {
+        document["admin_path"] = path.into();
+    }
     document.to_string()
+}
+
+pub(crate) fn overrides(overrides: &[OverrideSnapshot]) -> Value {
+    overrides.iter().map(tenant_override).collect()
 }
 
 fn partition(partition: &PartitionSnapshot) -> Value {
@@ -52,7 +61,7 @@ fn partition(partition: &PartitionSnapshot) -> Value {
 }
 
 fn tenant(tenant: &TenantSnapshot) -> Value {
-    json!({
+    let mut entry = json!({
         "name": tenant.name(),
         "in_flight": tenant.in_flight(),
         "queued": tenant.queued(),
@@ -60,7 +69,16 @@ fn tenant(tenant: &TenantSnapshot) -> Value {
         "fair_share": tenant.fair_share(),
         "recent_wait_seconds": tenant.recent_wait().as_secs_f64(),
         "recent_rejections": tenant.recent_rejections(),
-    })
+    });
+    if tenant.recent_would_wait() + tenant.recent_would_refuse() > 0 {
+        entry["recent_would_wait"] = tenant.recent_would_wait().into();
+        entry["recent_would_refuse"] = tenant.recent_would_refuse().into();
+    }
+    if !tenant.top_subtenants().is_empty() {
+        let subtenant = |it: &SubtenantSnapshot| json!({ "name": it.name(), "in_flight": it.in_flight(), "queued": it.queued() });
+        entry["top_subtenants"] = tenant.top_subtenants().iter().map(subtenant).collect();
+    }
+    entry
 }
 
 fn tenant_override(order: &OverrideSnapshot) -> Value {

@@ -1,13 +1,15 @@
 //! A read-only view of an admission over HTTP.
 
-mod json;
+pub(crate) mod json;
 
 use std::convert::Infallible;
 use std::future::{Ready, ready};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use http::header::{
     ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS,
+    X_FRAME_OPTIONS,
 };
 use http::{HeaderValue, Method, Request, Response, StatusCode};
 use tower::Service;
@@ -36,12 +38,22 @@ const POLICY: &str =
 #[derive(Clone, Debug)]
 pub struct StatusService {
     admission: Admission,
+    admin_path: Option<Arc<str>>,
 }
 
 impl StatusService {
     /// A service that reports on `admission`.
     pub fn new(admission: Admission) -> Self {
-        Self { admission }
+        Self { admission, admin_path: None }
+    }
+
+    /// Gives the page buttons to throttle, block and release tenants, through the
+    /// [`AdminService`](crate::AdminService) that is mounted at `path` on the same origin.
+    /// Other sites can then no longer show the page in a frame. Needs the `admin` feature.
+    #[cfg(feature = "admin")]
+    #[must_use]
+    pub fn admin_path(self, path: impl AsRef<str>) -> Self {
+        Self { admin_path: Some(path.as_ref().into()), ..self }
     }
 }
 
@@ -60,9 +72,11 @@ impl<B> Service<Request<B>> for StatusService {
             .query()
             .is_some_and(|query| query.split('&').any(|pair| pair == "format=json"));
         let (status, content_type, body) = match *request.method() {
-            Method::GET | Method::HEAD if wants_json => {
-                (StatusCode::OK, "application/json", json::snapshot(&self.admission.snapshot()))
-            }
+            Method::GET | Method::HEAD if wants_json => (
+                StatusCode::OK,
+                "application/json",
+                json::snapshot(&self.admission.snapshot(), self.admin_path.as_deref()),
+            ),
             Method::GET | Method::HEAD => {
                 (StatusCode::OK, "text/html; charset=utf-8", PAGE.to_owned())
             }
@@ -84,6 +98,9 @@ impl<B> Service<Request<B>> for StatusService {
         response
             .headers_mut()
             .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        if self.admin_path.is_some() {
+            response.headers_mut().insert(X_FRAME_OPTIONS, HeaderValue::from_static("SAMEORIGIN"));
+        }
         ready(Ok(response))
     }
 }

@@ -2,42 +2,46 @@
 
 use std::fmt;
 
-use metrics::Gauge;
-
+use super::PartitionSeries;
 use super::log::TARGET;
-use super::{PartitionSeries, names};
+use super::names::{self, Metric, Scope};
 use crate::name::Name;
 
 pub(crate) struct FleetSeries {
     partition: Name,
-    fallback: Gauge,
-    replicas: Gauge,
-    ceiling: Gauge,
+    scope: Scope,
     is_on_fallback: bool,
 }
 
 impl FleetSeries {
     pub(crate) fn new(partition: &Name, series: &PartitionSeries) -> Self {
-        Self {
+        let fleet = Self {
             partition: partition.clone(),
-            fallback: names::FLEET_FALLBACK.gauge(series.scope.with(&[])),
-            replicas: names::FLEET_REPLICAS.gauge(series.scope.with(&[])),
-            ceiling: names::FLEET_CEILING.gauge(series.scope.with(&[])),
+            scope: series.scope.clone(),
             is_on_fallback: false,
+        };
+        for metric in [names::FLEET_FALLBACK, names::FLEET_REPLICAS, names::FLEET_CEILING] {
+            fleet.set(metric, 0);
         }
+        fleet
+    }
+
+    /// Ticks are rare enough to look the series up each time, which brings back one that has expired.
+    fn set(&self, metric: Metric, value: u32) {
+        metric.gauge(self.scope.with(&[])).set(value);
     }
 
     pub(crate) fn leased(&mut self, replicas: u32, ceiling: u32) {
-        self.fallback.set(0);
-        self.replicas.set(replicas);
-        self.ceiling.set(ceiling);
+        self.set(names::FLEET_FALLBACK, 0);
+        self.set(names::FLEET_REPLICAS, replicas);
+        self.set(names::FLEET_CEILING, ceiling);
         if std::mem::take(&mut self.is_on_fallback) {
             tracing::info!(target: TARGET, partition = ?self.partition, "leasing from the fleet again");
         }
     }
 
     pub(crate) fn failed(&mut self, error: &dyn fmt::Display, ceiling: usize) {
-        self.fallback.set(1);
+        self.set(names::FLEET_FALLBACK, 1);
         if !std::mem::replace(&mut self.is_on_fallback, true) {
             let (partition, error) = (&self.partition, error.to_string());
             tracing::warn!(target: TARGET, ?partition, ?error, ceiling, "no lease from the fleet; using the fallback");

@@ -1,4 +1,4 @@
-//! Tracing events. Tenant ids appear at debug level only, and names are always escaped.
+//! Tracing events. Tenant ids appear only at debug level and in the admin service's record, and names are always escaped.
 
 use crate::name::Name;
 use crate::policy::Override;
@@ -87,6 +87,26 @@ pub(crate) fn closed(admission: &Name) {
 pub(crate) fn override_changed(tenant: &Name, order: Option<Override>) {
     emit!(info, ?order, "a tenant's override changed");
     emit!(debug, ?tenant, "the tenant of that override");
+}
+
+/// An audit record, which would be of no use without the tenant.
+#[cfg(feature = "admin")]
+pub(crate) fn admin_change(operator: &str, tenant: &str, order: Option<Override>) {
+    let Some(Override { max_in_flight, lifetime, evict_queued }) = order else {
+        emit!(info, ?operator, ?tenant, "an operator lifted an override");
+        return;
+    };
+    let expires_in_seconds =
+        (lifetime != std::time::Duration::MAX).then_some(lifetime.as_secs_f64());
+    emit!(
+        info,
+        ?operator,
+        ?tenant,
+        max_in_flight,
+        expires_in_seconds,
+        evict_queued,
+        "an operator set an override"
+    );
 }
 
 /// Not the message, which may name a tenant.

@@ -10,6 +10,9 @@ mod names;
 #[cfg(feature = "scrape")]
 pub(crate) mod scrape;
 mod series;
+pub(crate) mod span;
+#[cfg(feature = "metrics-024")]
+mod v024;
 
 pub(crate) use named::NamedSeries;
 pub(crate) use series::PartitionSeries;

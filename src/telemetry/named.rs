@@ -1,6 +1,8 @@
 //! The series whose labels one policy names.
 
-use metrics::Counter;
+use std::sync::OnceLock;
+
+use metrics::{Counter, Histogram, Label};
 
 use super::names::{self, Metric, OTHER, Scope};
 use crate::name::Name;
@@ -17,6 +19,20 @@ struct Outcomes {
     admitted: Counter,
     rejected: Counter,
     settled_cost: Counter,
+    /// The rest are registered at their first use.
+    labels: Vec<Label>,
+    would_wait: OnceLock<Counter>,
+    would_refuse: OnceLock<Counter>,
+    queue_wait: OnceLock<Histogram>,
+}
+
+impl Outcomes {
+    fn observe(&self, metric: Metric, is_refusal: bool) {
+        let (counter, would) =
+            if is_refusal { (&self.would_refuse, "refuse") } else { (&self.would_wait, "wait") };
+        let labels = || self.labels.iter().cloned().chain([Label::new("would", would)]).collect();
+        counter.get_or_init(|| metric.counter(labels())).increment(1);
+    }
 }
 
 impl Breakdown {
@@ -24,9 +40,19 @@ impl Breakdown {
         let values =
             names.iter().map(|name| name.as_str()).chain((!names.is_empty()).then_some(OTHER));
         let outcomes = values.map(|value| {
+            let labels = scope.with(&[(label, value)]);
             let [admitted, rejected, settled_cost] =
-                metrics.each_ref().map(|metric| metric.counter(scope.with(&[(label, value)])));
-            Outcomes { admitted, rejected, settled_cost }
+                metrics.map(|metric| metric.counter(labels.clone()));
+            let (would_wait, would_refuse, queue_wait) = Default::default();
+            Outcomes {
+                admitted,
+                rejected,
+                settled_cost,
+                labels,
+                would_wait,
+                would_refuse,
+                queue_wait,
+            }
         });
         Self(outcomes.collect())
     }
@@ -107,9 +133,19 @@ impl NamedSeries {
         let outcomes =
             || self.tenants.at(labels.tenant).into_iter().chain(self.tiers.at(labels.tier));
         match kind {
-            Kind::Admitted { cost, .. } => {
+            Kind::Admitted { cost, waited_seconds } => {
                 profile().provisional_cost.increment(cost);
                 outcomes().for_each(|outcomes| outcomes.admitted.increment(1));
+                if let Some(Outcomes { labels, queue_wait, .. }) = self.tiers.at(labels.tier) {
+                    let register = || names::TIER_QUEUE_WAIT.histogram(labels.clone());
+                    queue_wait.get_or_init(register).record(waited_seconds);
+                }
+            }
+            Kind::Observed { blocked } => {
+                self.tenants
+                    .at(labels.tenant)
+                    .inspect(|it| it.observe(names::TENANT_OBSERVED, blocked));
+                self.tiers.at(labels.tier).inspect(|it| it.observe(names::TIER_OBSERVED, blocked));
             }
             Kind::Rejected { .. } => outcomes().for_each(|outcomes| outcomes.rejected.increment(1)),
             Kind::Settled { cost } | Kind::Released { settled: Some(cost) } => {

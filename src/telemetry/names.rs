@@ -8,6 +8,7 @@ use crate::unwind::contain;
 pub(super) const OTHER: &str = "other";
 
 /// The labels that every series of a partition has.
+#[derive(Clone)]
 pub(super) struct Scope(pub(super) [Label; 2]);
 
 impl Scope {
@@ -17,10 +18,11 @@ impl Scope {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Metric {
-    name: &'static str,
-    unit: Unit,
-    description: &'static str,
+    pub(super) name: &'static str,
+    pub(super) unit: Unit,
+    pub(super) description: &'static str,
 }
 
 /// A series whose registration panics records nothing.
@@ -28,7 +30,12 @@ impl Metric {
     pub(super) fn counter(&self, labels: Vec<Label>) -> Counter {
         let register = || {
             metrics::describe_counter!(self.name, self.unit, self.description);
-            metrics::counter!(self.name, labels)
+            let counter = metrics::counter!(self.name, labels.clone());
+            #[cfg(feature = "metrics-024")]
+            let counter = super::v024::counter(counter, self, &labels);
+            // An exporter that drops idle series takes this for activity.
+            counter.increment(0);
+            counter
         };
         contain(register).unwrap_or_else(Counter::noop)
     }
@@ -36,7 +43,10 @@ impl Metric {
     pub(super) fn gauge(&self, labels: Vec<Label>) -> Gauge {
         let register = || {
             metrics::describe_gauge!(self.name, self.unit, self.description);
-            metrics::gauge!(self.name, labels)
+            let gauge = metrics::gauge!(self.name, labels.clone());
+            #[cfg(feature = "metrics-024")]
+            let gauge = super::v024::gauge(gauge, self, &labels);
+            gauge
         };
         contain(register).unwrap_or_else(Gauge::noop)
     }
@@ -44,7 +54,10 @@ impl Metric {
     pub(super) fn histogram(&self, labels: Vec<Label>) -> Histogram {
         let register = || {
             metrics::describe_histogram!(self.name, self.unit, self.description);
-            metrics::histogram!(self.name, labels)
+            let histogram = metrics::histogram!(self.name, labels.clone());
+            #[cfg(feature = "metrics-024")]
+            let histogram = super::v024::histogram(histogram, self, &labels);
+            histogram
         };
         contain(register).unwrap_or_else(Histogram::noop)
     }
@@ -72,7 +85,7 @@ define! {
     OBSERVED = "observed_total", Count, "Requests let in by observe mode, by what would have happened.";
     QUEUE_WAIT = "queue_wait_seconds", Seconds, "How long admitted requests waited for a slot.";
     QUEUED = "queued", Count, "Requests waiting for a slot.";
-    IN_FLIGHT = "in_flight", Count, "Requests holding a slot.";
+    IN_FLIGHT = "in_flight", Count, "Slots that requests hold.";
     PROVISIONAL_COST = "provisional_cost_total", Count, "The cost on the tickets of admitted requests.";
     SETTLED_COST = "settled_cost_total", Count, "The final cost of requests, such as tokens.";
     REFUNDS = "refunds_total", Count, "Requests whose provisional charge was erased.";
@@ -82,6 +95,9 @@ define! {
     TIER_ADMITTED = "tier_admitted_total", Count, "Requests that were given a permit, by tier.";
     TIER_REJECTED = "tier_rejected_total", Count, "Requests that were rejected, by tier.";
     TIER_SETTLED_COST = "tier_settled_cost_total", Count, "The final cost of requests, by tier.";
+    TENANT_OBSERVED = "tenant_observed_total", Count, "Requests let in by observe mode, by tenant and by what would have happened.";
+    TIER_OBSERVED = "tier_observed_total", Count, "Requests let in by observe mode, by tier and by what would have happened.";
+    TIER_QUEUE_WAIT = "tier_queue_wait_seconds", Seconds, "How long admitted requests waited for a slot, by tier.";
     CAPACITY = "capacity", Count, "The static capacity, in slots.";
     CEILING = "ceiling", Count, "The ceiling in force, in slots.";
     ADAPTIVE_CEILING = "adaptive_ceiling", Count, "The last ceiling from the capacity feed, in slots.";

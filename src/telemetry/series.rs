@@ -1,9 +1,9 @@
 //! Metric handles, registered once so that a request only has to add to them.
 
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use std::sync::OnceLock;
-
+use arc_swap::ArcSwap;
 use metrics::{Counter, Gauge, Histogram, Label};
 
 use super::named::NamedSeries;
@@ -12,7 +12,7 @@ use crate::decision::Decision;
 use crate::name::Name;
 use crate::policy::Rules;
 use crate::rejection::Reason;
-use crate::scheduler::{Claim, Event, Kind, Turn};
+use crate::scheduler::{Claim, Event, Kind, Occupancy, Turn};
 use crate::ticket::{Class, PerClass};
 use crate::unwind::contain;
 
@@ -68,12 +68,9 @@ impl ClassSeries {
     }
 }
 
-/// The series that last as long as their partition.
-pub(crate) struct PartitionSeries {
-    pub(super) scope: Scope,
+/// The handles that do not depend on the policy.
+struct Handles {
     classes: PerClass<ClassSeries>,
-    /// The series of the first policy are kept here, so that a request needs no reference count for them.
-    named: NamedSeries,
     exempt: Counter,
     unknown_partition: Counter,
     unknown_tier: OnceLock<Counter>,
@@ -81,38 +78,75 @@ pub(crate) struct PartitionSeries {
     ceiling: Gauge,
 }
 
-impl PartitionSeries {
-    pub(crate) fn new(rules: &Rules, partition: &Name) -> Self {
-        let label = |key, name: &Name| Label::new(key, name.as_str().to_owned());
-        let scope = Scope([label("admission", &rules.name), label("partition", partition)]);
+impl Handles {
+    fn new(scope: &Scope) -> Self {
         Self {
-            classes: PerClass::from_fn(|class| ClassSeries::new(&scope, class)),
-            named: NamedSeries::new(&scope, rules),
+            classes: PerClass::from_fn(|class| ClassSeries::new(scope, class)),
             exempt: names::EXEMPT.counter(scope.with(&[])),
             unknown_partition: names::UNKNOWN_PARTITION.counter(scope.with(&[])),
             unknown_tier: OnceLock::new(),
             capacity: names::CAPACITY.gauge(scope.with(&[])),
             ceiling: names::CEILING.gauge(scope.with(&[])),
-            scope,
         }
+    }
+}
+
+/// The series that last as long as their partition.
+pub(crate) struct PartitionSeries {
+    pub(super) scope: Scope,
+    /// The first handles are kept here, so that a request needs no reference count for them.
+    first: Handles,
+    named: NamedSeries,
+    /// It is set once the series have been registered again.
+    latest: OnceLock<ArcSwap<Handles>>,
+}
+
+impl PartitionSeries {
+    pub(crate) fn new(rules: &Rules, partition: &Name) -> Self {
+        let label = |key, name: &Name| Label::new(key, name.as_str().to_owned());
+        let scope = Scope([label("admission", &rules.name), label("partition", partition)]);
+        let (first, named) = (Handles::new(&scope), NamedSeries::new(&scope, rules));
+        Self { scope, first, named, latest: OnceLock::new() }
     }
 
     /// The series for a new policy, unless those of the first policy fit it.
     pub(crate) fn relabel(&self, rules: &Rules) -> Option<NamedSeries> {
-        (!self.named.fits(rules)).then(|| NamedSeries::new(&self.scope, rules))
+        let is_stale = !self.named.fits(rules) || self.latest.get().is_some();
+        is_stale.then(|| NamedSeries::new(&self.scope, rules))
+    }
+
+    /// Registers the series again, all but those that `relabel` gives.
+    pub(crate) fn register_again(&self) {
+        let handles = Arc::new(Handles::new(&self.scope));
+        self.latest.get_or_init(|| ArcSwap::new(handles.clone())).store(handles);
+    }
+
+    pub(crate) fn set_occupancy(&self, classes: PerClass<Occupancy>) {
+        for class in Class::ALL {
+            self.with(|handles| {
+                handles.classes[class].in_flight.set(classes[class].in_flight as f64);
+                handles.classes[class].queued.set(classes[class].queued as f64);
+            });
+        }
+    }
+
+    #[inline]
+    fn with(&self, record: impl FnOnce(&Handles)) {
+        let latest = self.latest.get().map(ArcSwap::load);
+        contain(|| record(latest.as_ref().map_or(&self.first, |latest| latest)));
     }
 
     #[inline]
     pub(crate) fn record(&self, event: &Event, relabelled: Option<&NamedSeries>) {
-        contain(|| {
-            self.record_by_class(event);
+        self.with(|handles| {
+            self.record_by_class(handles, event);
             relabelled.unwrap_or(&self.named).record(event);
         });
     }
 
     #[inline]
-    fn record_by_class(&self, event: &Event) {
-        let class = &self.classes[event.labels.class];
+    fn record_by_class(&self, handles: &Handles, event: &Event) {
+        let class = &handles.classes[event.labels.class];
         match event.kind {
             Kind::Queued => class.queued.increment(1),
             Kind::Dispatched { from, turn } => {
@@ -122,6 +156,7 @@ impl PartitionSeries {
                     class.promotions.increment(1);
                 }
             }
+            Kind::Widened { slots } => class.in_flight.increment(slots),
             Kind::Admitted { waited_seconds, .. } => {
                 class.admitted.increment(1);
                 class.queue_wait.record(waited_seconds);
@@ -155,23 +190,23 @@ impl PartitionSeries {
             }
             Kind::UnknownTier => {
                 let register = || names::UNKNOWN_TIER.counter(self.scope.with(&[]));
-                self.unknown_tier.get_or_init(register).increment(1);
+                handles.unknown_tier.get_or_init(register).increment(1);
             }
         }
     }
 
     pub(crate) fn count_exempt(&self) {
-        contain(|| self.exempt.increment(1));
+        self.with(|handles| handles.exempt.increment(1));
     }
 
     pub(crate) fn count_unknown_partition(&self) {
-        contain(|| self.unknown_partition.increment(1));
+        self.with(|handles| handles.unknown_partition.increment(1));
     }
 
     pub(crate) fn set_ceiling(&self, capacity: usize, ceiling: usize) {
         let slots = |count: usize| if count == usize::MAX { f64::INFINITY } else { count as f64 };
-        contain(|| self.capacity.set(slots(capacity)));
-        contain(|| self.ceiling.set(slots(ceiling)));
+        self.with(|handles| handles.capacity.set(slots(capacity)));
+        self.with(|handles| handles.ceiling.set(slots(ceiling)));
     }
 
     /// These series exist only with a feed. Revisions are rare enough to look them up each time.

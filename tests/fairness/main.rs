@@ -6,6 +6,8 @@ mod incidents;
 mod max_min;
 mod oracle;
 mod scenarios;
+mod subtenants;
 #[path = "../support/mod.rs"]
 mod support;
+mod wide;
 mod workload;

@@ -145,16 +145,19 @@ impl Stream {
         let hold = Duration::from_millis(
             (self.source.hold * (0.5 + self.random()) * 1000.0).ceil() as u64,
         );
+        let ticket = (self.source.ticket)(number);
+        let width = ticket.get_slots() as f64;
         if measured {
             self.state.borrow_mut().2.demand +=
-                hold.as_secs_f64() / (self.window.end - self.window.start);
+                width * hold.as_secs_f64() / (self.window.end - self.window.start);
         }
-        let Ok(mut permit) = self.admission.acquire((self.source.ticket)(number)).await else {
+        let Ok(mut permit) = self.admission.acquire(ticket).await else {
             self.state.borrow_mut().2.rejected += usize::from(measured);
             return sleep(secs(self.source.retry.unwrap_or(self.source.hold / 10.0))).await;
         };
         let (began, Range { start, end }) = (self.now(), self.window.clone());
-        let slots_until = |ended: f64| (ended.min(end) - began.max(start)).max(0.0) / (end - start);
+        let slots_until =
+            |ended: f64| width * (ended.min(end) - began.max(start)).max(0.0) / (end - start);
         let planned = slots_until(began + hold.as_secs_f64());
         {
             let served = &mut self.state.borrow_mut().2;

@@ -1,7 +1,9 @@
 //! The built-in extractors.
 
 use http::{HeaderName, Request};
-use tower_fair_admission::{Class, ExtensionExtractor, Extractor, HeaderExtractor, Ticket};
+use tower_fair_admission::{
+    AddressExtractor, Class, ExtensionExtractor, Extractor, HeaderExtractor, Ticket,
+};
 
 use crate::{TENANT, request};
 
@@ -92,4 +94,42 @@ fn a_ticket_can_come_from_earlier_middleware() {
     assert_eq!(ExtensionExtractor::new().extract(&request), None);
     request.extensions_mut().insert(ticket.clone());
     assert_eq!(ExtensionExtractor::new().extract(&request), Some(ticket));
+}
+
+#[test]
+fn a_subtenant_is_read_from_its_header() {
+    let extractor = HeaderExtractor::new(crate::TENANT).subtenant("x-user".parse().unwrap());
+    let ticket = extractor.extract(&crate::request(&[("x-user", " web ")]));
+    assert_eq!(ticket, Some(Ticket::new("acme").subtenant("web")));
+}
+
+#[test]
+fn a_client_cannot_choose_its_forwarded_address() {
+    let tenant = |hops: usize, lines: &[&[u8]]| {
+        let extractor = AddressExtractor::forwarded(
+            "x-forwarded-for".parse().unwrap(),
+            hops.try_into().unwrap(),
+        );
+        let request = lines.iter().fold(http::Request::get("/"), |request, &line| {
+            request.header("x-forwarded-for", line)
+        });
+        extractor
+            .extract(&request.body(()).unwrap())
+            .map_or("refused".into(), |ticket| ticket.tenant().to_owned())
+    };
+    for (hops, lines, expected) in [
+        (1, &[&b"9.9.9.9, 203.0.113.7"[..]][..], "203.0.113.7"),
+        (1, &[b"\xff\"junk,", b"203.0.113.7:4711"], "203.0.113.7"),
+        (2, &[b"9.9.9.9,203.0.113.7", b"10.0.0.1"], "203.0.113.7"),
+        (1, &[b"::ffff:203.0.113.7"], "203.0.113.7"),
+        (1, &[b"2001:DB8:1:2:a:b:c:d"], "2001:db8:1:2::/64"),
+        (1, &[b"[2001:db8:1:2::9]:443"], "2001:db8:1:2::/64"),
+        (1, &[b"[ffff:ffff:ffff:ffff::9]"], "ffff:ffff:ffff:ffff::/64"),
+        (2, &[b"203.0.113.7"], "refused"),
+        (1, &[b"9.9.9.9, unknown"], "refused"),
+        (1, &[b"9.9.9.9,"], "refused"),
+        (1, &[], "refused"),
+    ] {
+        assert_eq!(tenant(hops, lines), expected, "{lines:?}");
+    }
 }

@@ -10,6 +10,7 @@ mod revocation;
 mod sockets;
 #[path = "../support/mod.rs"]
 mod support;
+mod timing;
 
 use http::{HeaderName, Request};
 use tower_fair_admission::{Admission, FairAdmissionLayer, HeaderExtractor, HttpAdmissionLayer};

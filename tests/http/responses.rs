@@ -95,7 +95,7 @@ async fn grpc_requests_get_a_trailers_only_status() {
         assert!(response.status() == 200 && response.body().is_end_stream());
         let headers =
             ["content-type", "grpc-status", "grpc-message"].map(|name| &response.headers()[name]);
-        assert_eq!(headers, ["application/grpc", status, code]);
+        assert_eq!(headers, ["application/grpc+proto", status, code]);
         let (pushback, millis) = advice(&response, "grpc-retry-pushback-ms");
         assert_eq!(pushback, (http_status > 403).then_some(millis));
     }

@@ -12,7 +12,7 @@ use tower_fair_admission::{Override, PartitionPolicy, Policy, StatusService, Tic
 use crate::client::{get, listen, text};
 use crate::support::{Line, policy, secs};
 
-const HOSTILE: &str = r#"<img src=x onerror="document.title='owned'"></script>"#;
+pub const HOSTILE: &str = r#"<img src=x onerror="document.title='owned'"></script>"#;
 
 fn flooded() -> Line {
     let mut line = Line::new(policy(2).max_queued_requests_per_tenant(3));
@@ -97,7 +97,6 @@ async fn the_example_shows_who_is_flooding() {
 #[cfg(unix)]
 #[ignore = "needs chromium"]
 async fn the_page_updates_live_and_names_stay_text() {
-    use std::os::unix::fs::MetadataExt;
     let (mut line, (listener, address)) = (flooded(), listen().await);
     line.admission.reconfigure(with_an_observing_partition()).unwrap();
     let (service, admission) = (StatusService::new(line.admission.clone()), line.admission.clone());
@@ -119,25 +118,7 @@ async fn the_page_updates_live_and_names_stay_text() {
         .into_future(),
     );
 
-    let profile = tempfile::tempdir().unwrap();
-    let is_root = profile.path().metadata().unwrap().uid() == 0;
-    let browser = tokio::process::Command::new("chromium")
-        .args(["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"])
-        .args(["--disable-background-networking", "--disable-component-update"])
-        .args(is_root.then_some("--no-sandbox"))
-        .arg(format!("--user-data-dir={}", profile.path().display()))
-        .args([
-            "--virtual-time-budget=3500",
-            "--dump-dom",
-            &format!("http://{address}/ops/admission"),
-        ])
-        .kill_on_drop(true)
-        .output();
-    let output = tokio::time::timeout(secs(120.0), browser)
-        .await
-        .unwrap()
-        .expect("chromium is not installed");
-    let dom = String::from_utf8(output.stdout).unwrap();
+    let dom = crate::browser::dump_dom(&format!("http://{address}/ops/admission"), secs(3.5)).await;
 
     assert!(dom.contains("<title>Admission status</title>") && !dom.contains("<img"), "{dom}");
     assert!(

@@ -3,6 +3,7 @@
 mod bad_input;
 mod capacity;
 mod charging;
+mod habits;
 mod hangs;
 mod layer;
 mod lifecycle;
@@ -14,7 +15,9 @@ mod queueing;
 mod reconfigure;
 mod revocation;
 mod spare_slots;
+mod subtenants;
 #[path = "../support/mod.rs"]
 mod support;
 mod telemetry;
 mod tenants;
+mod wide;

@@ -3,25 +3,27 @@
 use std::sync::Arc;
 
 use super::fair_shares::Claims;
-use super::{OverrideSnapshot, PartitionSnapshot, Snapshot, TenantSnapshot};
+use super::{OverrideSnapshot, PartitionSnapshot, Snapshot, SubtenantSnapshot, TenantSnapshot};
 use crate::admission::partition::Partition;
 use crate::admission::registry::Registry;
 use crate::admission::routes::Table;
 use crate::admission::sync;
 use crate::name::{Name, NameMap};
-use crate::scheduler::{Cursor, TenantReport};
+use crate::scheduler::{Cursor, Setbacks, TenantReport};
 
 const TOP: usize = 10;
-const MEASURES: [fn(&Row) -> f64; 4] = [
+const TOP_SUBTENANTS: usize = 5;
+const MEASURES: [fn(&Row) -> f64; 6] = [
     |row| row.report.in_flight as f64,
     |row| row.report.queued as f64,
     |row| row.report.usage,
-    |row| row.rejections as f64,
+    |row| row.setbacks.rejections as f64,
+    |row| row.setbacks.would_wait as f64,
+    |row| row.setbacks.would_refuse as f64,
 ];
 
 pub(in crate::admission) fn take(table: &Table, registry: &Registry) -> Snapshot {
-    let (declared, is_enforced) =
-        (&table.partitions, table.rules.observing_partitions().count() == 0);
+    let declared = &table.partitions;
     let mut removed = registry.partitions();
     removed.retain(|partition| {
         !declared.iter().any(|other| Arc::ptr_eq(partition, other)) && !partition.is_drained()
@@ -29,7 +31,11 @@ pub(in crate::admission) fn take(table: &Table, registry: &Registry) -> Snapshot
     let declared = declared.iter().map(|partition| describe(partition, false));
     let partitions =
         declared.chain(removed.iter().map(|partition| describe(partition, true))).collect();
+    Snapshot { partitions, overrides: overrides(table, registry) }
+}
 
+pub(in crate::admission) fn overrides(table: &Table, registry: &Registry) -> Vec<OverrideSnapshot> {
+    let is_enforced = table.rules.observing_partitions().count() == 0;
     let overrides = registry.overrides().into_iter().map(|(tenant, in_force)| OverrideSnapshot {
         tenant,
         is_enforced,
@@ -38,13 +44,13 @@ pub(in crate::admission) fn take(table: &Table, registry: &Registry) -> Snapshot
     });
     let mut overrides: Vec<_> = overrides.collect();
     overrides.sort_by(|a, b| a.tenant().cmp(b.tenant()));
-    Snapshot { partitions, overrides }
+    overrides
 }
 
 fn describe(partition: &Partition, draining: bool) -> PartitionSnapshot {
     partition.locked(|state, _| state.scheduler.enter_deferred());
     partition.in_steps(|scheduler, _| scheduler.forget_step() || scheduler.has_due_work());
-    let (mut snapshot, rejections) = partition.locked(|state, _| {
+    let (mut snapshot, setbacks) = partition.locked(|state, _| {
         let (decision, last) = (state.binding_decision(), state.following.last);
         let scheduler = &mut state.scheduler;
         let snapshot = PartitionSnapshot {
@@ -62,18 +68,15 @@ fn describe(partition: &Partition, draining: bool) -> PartitionSnapshot {
             tracked_tenants: scheduler.tracked_tenants(),
             top_tenants: Vec::new(),
         };
-        (
-            snapshot,
-            scheduler.recent_rejections().map(|(name, count)| (name.clone(), count)).collect(),
-        )
+        (snapshot, scheduler.recent_setbacks())
     });
-    snapshot.top_tenants = top_tenants(partition, rejections, snapshot.ceiling);
+    snapshot.top_tenants = top_tenants(partition, setbacks, snapshot.ceiling);
     snapshot
 }
 
 fn top_tenants(
     partition: &Partition,
-    mut rejections: NameMap<u64>,
+    mut setbacks: NameMap<Setbacks>,
     ceiling: usize,
 ) -> Vec<TenantSnapshot> {
     let mut cursor = Cursor::default();
@@ -84,18 +87,19 @@ fn top_tenants(
         for report in reports {
             claims.add(&report);
             usage += report.usage;
-            rows.push(Row { rejections: rejections.remove(&report.name).unwrap_or(0), report });
+            rows.push(Row { setbacks: setbacks.remove(&report.name).unwrap_or_default(), report });
         }
         keep_top(&mut rows);
     }
     rows.extend(
-        rejections
+        setbacks
             .into_iter()
-            .map(|(name, rejections)| Row { report: TenantReport::absent(name), rejections }),
+            .map(|(name, setbacks)| Row { report: TenantReport::absent(name), setbacks }),
     );
     keep_top(&mut rows);
     rows.sort_by(|a, b| {
-        let demand = |row: &Row| (row.report.in_flight + row.report.queued, row.rejections);
+        let demand =
+            |row: &Row| (row.report.in_flight + row.report.queued, row.setbacks.rejections);
         let by_usage = b.report.usage.total_cmp(&a.report.usage);
         demand(b)
             .cmp(&demand(a))
@@ -103,21 +107,32 @@ fn top_tenants(
             .then_with(|| a.report.name.as_str().cmp(b.report.name.as_str()))
     });
     let mut fair_share = claims.allocate(ceiling);
-    let tenant = |Row { report, rejections }| TenantSnapshot {
+    let tenant = |Row { report, setbacks }| TenantSnapshot {
         recent_share: if usage > 0.0 { report.usage / usage } else { 0.0 },
         fair_share: fair_share(&report),
+        top_subtenants: top_subtenants(partition, &report.name),
         name: report.name,
         in_flight: report.in_flight,
         queued: report.queued,
         recent_wait: report.mean_wait,
-        recent_rejections: rejections,
+        setbacks,
     };
     rows.into_iter().map(tenant).collect()
 }
 
+fn top_subtenants(partition: &Partition, tenant: &Name) -> Vec<SubtenantSnapshot> {
+    let all = partition.locked(|state, _| state.scheduler.subtenants(tenant));
+    let mut all =
+        Vec::from_iter(all.into_iter().map(|(name, held)| SubtenantSnapshot { name, held }));
+    let demand = |subtenant: &SubtenantSnapshot| subtenant.in_flight() + subtenant.queued();
+    all.sort_by(|a, b| demand(b).cmp(&demand(a)).then_with(|| a.name().cmp(b.name())));
+    all.truncate(TOP_SUBTENANTS);
+    all
+}
+
 struct Row {
     report: TenantReport,
-    rejections: u64,
+    setbacks: Setbacks,
 }
 
 /// Keeps the tenants that are among the top by any measure, and above zero in it.

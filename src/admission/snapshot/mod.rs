@@ -5,11 +5,13 @@ mod fair_shares;
 
 use std::time::Duration;
 
+#[cfg(feature = "admin")]
+pub(super) use self::collect::overrides;
 pub(super) use self::collect::take;
 use crate::decision::Decision;
 use crate::name::Name;
 use crate::revision::FeedState;
-use crate::scheduler::Occupancy;
+use crate::scheduler::{Occupancy, Setbacks};
 use crate::ticket::{Class, PerClass};
 
 /// The state of an [`Admission`](super::Admission) at about one moment.
@@ -36,7 +38,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Requests that hold a slot, in all partitions.
+    /// The slots that are held, in all partitions.
     pub fn in_flight(&self) -> usize {
         self.partitions.iter().map(PartitionSnapshot::in_flight).sum()
     }
@@ -140,7 +142,7 @@ impl PartitionSnapshot {
         self.rejected_early
     }
 
-    /// Requests that hold a slot.
+    /// The slots that are held.
     pub fn in_flight(&self) -> usize {
         self.classes.0.iter().map(|class| class.in_flight).sum()
     }
@@ -150,7 +152,7 @@ impl PartitionSnapshot {
         self.classes.0.iter().map(|class| class.queued).sum()
     }
 
-    /// Requests of one class that hold a slot.
+    /// The slots that one class holds.
     pub fn class_in_flight(&self, class: Class) -> usize {
         self.classes[class].in_flight
     }
@@ -165,8 +167,8 @@ impl PartitionSnapshot {
         self.tracked_tenants
     }
 
-    /// The top ten tenants by each of slots, queue, recent usage and recent rejections, named in
-    /// the policy or not. Those with the most requests in flight and queued come first.
+    /// The top ten tenants by each of slots, queue, recent usage, recent rejections and what observe mode
+    /// let in, named in the policy or not. Those with the most requests in flight and queued come first.
     pub fn top_tenants(&self) -> &[TenantSnapshot] {
         &self.top_tenants
     }
@@ -181,7 +183,8 @@ pub struct TenantSnapshot {
     recent_share: f64,
     fair_share: f64,
     recent_wait: Duration,
-    recent_rejections: u64,
+    setbacks: Setbacks,
+    top_subtenants: Vec<SubtenantSnapshot>,
 }
 
 impl TenantSnapshot {
@@ -190,7 +193,7 @@ impl TenantSnapshot {
         self.name.as_str()
     }
 
-    /// Its requests that hold a slot.
+    /// The slots that it holds.
     pub fn in_flight(&self) -> usize {
         self.in_flight
     }
@@ -218,7 +221,46 @@ impl TenantSnapshot {
 
     /// Its recent rejections. Among hundreds of rejected tenants, the smallest counts are lost.
     pub fn recent_rejections(&self) -> u64 {
-        self.recent_rejections
+        self.setbacks.rejections
+    }
+
+    /// Its recent requests that would have had to wait, but for [observe mode](crate::PolicyBuilder::observe).
+    pub fn recent_would_wait(&self) -> u64 {
+        self.setbacks.would_wait
+    }
+
+    /// Its recent requests that a block would have refused, but for observe mode.
+    pub fn recent_would_refuse(&self) -> u64 {
+        self.setbacks.would_refuse
+    }
+
+    /// Its five [subtenants](crate::Ticket::subtenant) with the most in flight and queued, the busiest first.
+    pub fn top_subtenants(&self) -> &[SubtenantSnapshot] {
+        &self.top_subtenants
+    }
+}
+
+/// One subtenant in a [`TenantSnapshot`].
+#[derive(Clone, Debug)]
+pub struct SubtenantSnapshot {
+    name: Name,
+    held: Occupancy,
+}
+
+impl SubtenantSnapshot {
+    /// The name on its tickets.
+    pub fn name(&self) -> &str {
+        self.name.as_str()
+    }
+
+    /// The slots that it holds.
+    pub fn in_flight(&self) -> usize {
+        self.held.in_flight
+    }
+
+    /// Its requests that wait.
+    pub fn queued(&self) -> usize {
+        self.held.queued
     }
 }
 

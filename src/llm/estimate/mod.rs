@@ -159,6 +159,10 @@ pub struct EstimateService<S> {
     layer: EstimateLayer,
 }
 
+impl<S> EstimateService<S> {
+    crate::layer::inner_accessors!();
+}
+
 impl<S, RequestBody, InnerBody> Service<Request<RequestBody>> for EstimateService<S>
 where
     S: Service<Request<BufferedBody>, Response = Response<InnerBody>> + Clone,

@@ -65,6 +65,10 @@ pub struct MeterService<S> {
     inner: S,
 }
 
+impl<S> MeterService<S> {
+    crate::layer::inner_accessors!();
+}
+
 impl<S, RequestBody, InnerBody> Service<Request<RequestBody>> for MeterService<S>
 where
     S: Service<Request<RequestBody>, Response = Response<InnerBody>>,

@@ -101,6 +101,10 @@ impl Config {
         &self.limits
     }
 
+    pub(super) fn rules(&self) -> &Arc<Rules> {
+        &self.rules
+    }
+
     #[inline]
     pub(super) fn charge(&self) -> Charge {
         self.charge

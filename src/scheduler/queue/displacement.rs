@@ -179,7 +179,7 @@ mod tests {
         let (mut ranking, class, period) = (Ranking::default(), Class::Default, Period::default());
         let tenant = Some(Arena::default().insert(()));
         let waiter = ranking.open(Scope { class, group: None }, tenant, Weight::ONE);
-        ranking.add(Measure::Waiting, waiter, true);
+        ranking.add(Measure::Waiting, waiter, 1, true);
         let victim = |ranking: &mut Ranking| {
             let tenant = Rival { account: None, weight: Weight::ONE };
             let rng = &mut fastrand::Rng::with_seed(1);

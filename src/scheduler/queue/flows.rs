@@ -1,12 +1,14 @@
-//! Flows and the groups that they belong to. A flow is the FIFO of one tenant in one lane and group.
+//! Flows and the groups that they belong to. A flow is the queue of one tenant in one lane and group.
 
 use super::displacement::{Newcomer, Rival};
 use super::lanes::Lanes;
 use super::ranking::{AccountId, Ranking, Scope};
+use super::subtenants::{MemberId, SplitId, Subtenants};
 use super::wfq::{ContendedClock, LevelId, NodeId, Tree};
 use crate::name::Name;
+use crate::policy::Charge;
 use crate::scheduler::config::{Config, GroupChoice, TenantConfig};
-use crate::scheduler::ids::{EntryKey, LaneId, TenantId};
+use crate::scheduler::ids::{EntryId, EntryKey, LaneId, TenantId};
 use crate::scheduler::slots::Eligibility;
 use crate::scheduler::store::{Cursor, Id, List, Table};
 use crate::ticket::{Class, PerClass};
@@ -25,11 +27,20 @@ pub(super) struct Flow {
     pub(super) next: Option<FlowId>,
     /// Flows that differ only in profile share one.
     pub(super) account: AccountId,
+    /// The requests without a subtenant.
     pub(super) queue: List<EntryKey>,
+    pub(super) split: Option<SplitId>,
+    /// It counts those with a subtenant too.
     pub(super) queued: u32,
     /// How many of its lane's arrival times are this flow's. They are fewer than `queued` once a cap
     /// has held it back.
     pub(super) arrivals: u32,
+}
+
+/// The last request of a FIFO, and that FIFO's length.
+pub(super) struct Tail {
+    pub(super) entry: EntryId,
+    pub(super) waiting: u32,
 }
 
 /// A group exists while any flow is in it.
@@ -71,21 +82,28 @@ pub(super) struct Surroundings<'a> {
 /// Invariant: each flow is a leaf of the tree and refers to one account. A group has a branch for
 /// each lane, and an account for each class, in which it has flows.
 pub(super) struct Flows {
-    /// Only this component adds members to these two, or removes any.
+    /// Only this component adds flows to these three, or removes any.
     pub(super) tree: Tree<Flow>,
     pub(super) ranking: Ranking,
+    pub(super) subtenants: Subtenants,
     groups: Table<Group>,
 }
 
 impl Flows {
-    pub(super) fn new(seed: u64) -> Self {
-        Self { tree: Tree::new(), ranking: Ranking::default(), groups: Table::new(seed) }
+    pub(super) fn new(charge: Charge, seed: u64) -> Self {
+        Self {
+            tree: Tree::new(),
+            ranking: Ranking::default(),
+            subtenants: Subtenants::new(charge),
+            groups: Table::new(seed),
+        }
     }
 
     #[cfg(test)]
     pub(super) fn is_empty(&mut self) -> bool {
         self.tree.len() + self.ranking.len() + self.groups.items.len() == 0
             && self.tree.active_weight() == 0
+            && self.subtenants.is_empty()
     }
 
     #[inline]
@@ -105,6 +123,62 @@ impl Flows {
             None => None,
         };
         self.of(tenant).find(|&id| (self.tree[id].lane, self.tree[id].group) == (lane, group))
+    }
+
+    /// The flow's subtenants, which it has from now on.
+    pub(super) fn split(&mut self, id: FlowId) -> SplitId {
+        let Flow { split, queued, .. } = &mut self.tree[id];
+        *split.get_or_insert_with(|| self.subtenants.split(*queued))
+    }
+
+    /// The FIFO of one of the flow's subtenants, or the flow's own.
+    #[inline]
+    pub(super) fn fifo(&mut self, id: FlowId, member: Option<MemberId>) -> &mut List<EntryKey> {
+        member.and_then(|member| self.subtenants.queue(member)).unwrap_or(&mut self.tree[id].queue)
+    }
+
+    /// The subtenant of one of the flow's requests, if the flow is split.
+    #[inline]
+    pub(super) fn member_of(&self, id: FlowId, entry: EntryId) -> Option<MemberId> {
+        Some(self.subtenants.member_of(self.tree[id].split?, entry))
+    }
+
+    /// The request that the flow would run next.
+    #[inline]
+    pub(super) fn head(&mut self, id: FlowId) -> Option<EntryId> {
+        let member = self.tree[id].split.and_then(|split| self.subtenants.pick(split));
+        self.fifo(id, member).first
+    }
+
+    /// The request that the flow would give up: the newest of its subtenant with the most waiting.
+    pub(super) fn tail(&mut self, id: FlowId) -> Option<Tail> {
+        let longest = self.tree[id].split.and_then(|split| self.subtenants.longest(split));
+        let entry = self.fifo(id, longest.map(|backlog| backlog.member)).last?;
+        Some(Tail {
+            entry,
+            waiting: longest.map_or(self.tree[id].queued, |backlog| backlog.waiting),
+        })
+    }
+
+    /// How many requests a subtenant has waiting in all of its tenant's flows of one class.
+    pub(super) fn waiting_of(
+        &self,
+        tenant: &TenantFlows,
+        class: Class,
+        name: Option<&Name>,
+    ) -> u32 {
+        let flows =
+            self.of(tenant).map(|id| &self.tree[id]).filter(|flow| flow.lane.class() == class);
+        let waiting = flows.map(|flow| match flow.split {
+            Some(split) => self.subtenants.waiting(split, name),
+            None if name.is_none() => flow.queued,
+            None => 0,
+        });
+        waiting.sum()
+    }
+
+    pub(super) fn splits(&self, tenant: &TenantFlows) -> impl Iterator<Item = SplitId> + use<'_> {
+        self.of(tenant).filter_map(|id| self.tree[id].split)
     }
 
     fn is_live(&self, flow: FlowId) -> bool {
@@ -147,7 +221,7 @@ impl Flows {
         let id = self.tree.add_leaf(
             level.unwrap_or(around.lanes[lane].root()),
             around.config.tenant_service_weight(owner.name, owner.config, profile),
-            Flow { lane, group, next, account, queue, queued: 0, arrivals: 0 },
+            Flow { lane, group, next, account, queue, split: None, queued: 0, arrivals: 0 },
         );
         *owner.flows.newest.insert(id)
     }
@@ -233,7 +307,8 @@ impl Flows {
     /// Removes a flow that has no request, and its group if nothing else is in that.
     pub(super) fn remove(&mut self, tenant: &mut TenantFlows, id: FlowId) {
         debug_assert!(!self.is_live(id));
-        let Flow { lane, group, next, account, .. } = self.tree[id];
+        let Flow { lane, group, next, account, split, .. } = self.tree[id];
+        split.into_iter().for_each(|split| self.subtenants.remove(split));
         match self.of(tenant).take_while(|&flow| flow != id).last() {
             Some(previous) => self.tree[previous].next = next,
             None => tenant.newest = next,

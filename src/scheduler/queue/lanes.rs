@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
+use super::hold_time::HoldTime;
 use super::wfq::{LevelId, Tree};
 use crate::name::Name;
 use crate::policy::Rules;
@@ -18,11 +19,7 @@ pub(super) struct Lane {
     /// the oldest whichever request ran, or one low-weight waiter would keep its profile first for
     /// ever. Any other exit retires the newest.
     arrivals: VecDeque<Time>,
-    running: u32,
-    /// In microseconds, weighted by time: the length of the hold that a slot picked at random is in.
-    typical_hold: f64,
-    /// The same, rounded, since it is read far more often than it changes.
-    whole_typical_hold: u64,
+    pub(super) holds: HoldTime,
 }
 
 impl Lane {
@@ -60,31 +57,9 @@ impl Lane {
         !self.arrivals.is_empty()
     }
 
-    pub(super) fn running(&self) -> u32 {
-        self.running
-    }
-
-    #[inline]
-    pub(super) fn start(&mut self) {
-        self.running += 1;
-    }
-
-    /// A request ends after `micros` of contended time. Zero teaches nothing.
-    #[inline]
-    pub(super) fn finish(&mut self, micros: u64) {
-        if micros > 0 {
-            let hold = micros as i64 as f64;
-            // The average spans two turnovers of the lane's slots, and one hold speaks for one slot.
-            let span = f64::from(self.running) * hold.max(2.0 * self.typical_hold);
-            self.typical_hold += (hold - self.typical_hold) * hold / span;
-            self.whole_typical_hold = self.typical_hold as i64 as u64;
-        }
-        self.running -= 1;
-    }
-
     #[inline]
     pub(super) fn typical_hold(&self) -> u64 {
-        self.whole_typical_hold
+        self.holds.typical()
     }
 }
 
@@ -137,9 +112,7 @@ impl Lanes {
         self.lanes.extend(Class::ALL.map(|_| Lane {
             root: tree.add_root(),
             arrivals: VecDeque::new(),
-            running: 0,
-            typical_hold: 1.0,
-            whole_typical_hold: 1,
+            holds: HoldTime::UNKNOWN,
         }));
         self.profiles.push(Profile { name, position: None, label: 0 });
         self.profiles.len() - 1

@@ -2,19 +2,22 @@
 //!
 //! The order within a class is: the profile with the oldest request ([`lanes`]) or the least slot
 //! time ([`profile_shares`]), the group and tenant
-//! with the least service per weight ([`wfq`]), and then first in, first out.
+//! with the least service per weight ([`wfq`]), that tenant's subtenant with the least service
+//! ([`subtenants`]), and then first in, first out.
 
 mod demand;
 mod displacement;
 mod flows;
+mod hold_time;
 mod lanes;
 mod profile_shares;
 mod ranking;
+mod subtenants;
 mod wfq;
 
 use self::demand::Rounds;
 use self::displacement::Displacement;
-use self::flows::{Flow, FlowId, Flows, Surroundings};
+use self::flows::{Flow, FlowId, Flows, Surroundings, Tail};
 pub(super) use self::flows::{Owner, TenantFlows};
 use self::lanes::Lanes;
 use self::profile_shares::ProfileShares;
@@ -23,9 +26,10 @@ use self::wfq::{Adjustment, ChargeContext, ContendedClock, Set, Start};
 use super::clock::Time;
 use super::config::{Config, GroupChoice, TenantConfig};
 use super::ids::{EntryId, EntryKey, LaneId, RequestId, TenantId};
+use super::report::Occupancy;
 use super::slots::Eligibility;
 use super::store::{Arena, Cursor, Links};
-use crate::name::Name;
+use crate::name::{Name, NameMap};
 use crate::policy::{Charge, Rules};
 use crate::ticket::{Class, PerClass};
 
@@ -41,6 +45,8 @@ struct Entry {
     /// The contended time at dispatch.
     started: u64,
     start: Start,
+    /// The slots that it asks for, and then those that it holds.
+    slots: u16,
     exposure: Exposure,
 }
 
@@ -65,7 +71,9 @@ pub(super) struct NewEntry<'a> {
     pub(super) request: RequestId,
     pub(super) lane: LaneId,
     pub(super) group: Option<&'a GroupChoice>,
+    pub(super) subtenant: Option<&'a Name>,
     pub(super) load: u64,
+    pub(super) slots: u16,
     pub(super) arrival: Time,
 }
 
@@ -76,7 +84,17 @@ pub(super) struct Offer {
     pub(super) entry: EntryId,
     /// Whether its tenant may take headroom.
     pub(super) is_empty_handed: bool,
+    pub(super) slots: u16,
     pub(super) waiting_since: Time,
+}
+
+/// What a waiting request is given.
+#[derive(Clone, Copy)]
+pub(super) struct Allotment {
+    pub(super) slots: u16,
+    pub(super) load: u64,
+    pub(super) is_out_of_turn: bool,
+    pub(super) exposure: Exposure,
 }
 
 /// A tenant that must give up its newest request in one class and group.
@@ -105,7 +123,7 @@ pub(super) struct Queue {
 
 impl Queue {
     pub(super) fn new(rules: &Rules, seed: u64) -> Self {
-        let mut flows = Flows::new(seed);
+        let mut flows = Flows::new(rules.charge, seed);
         Self {
             entries: Arena::default(),
             queued: 0,
@@ -163,6 +181,7 @@ impl Queue {
             if self.is_contended() {
                 self.clock.advance(now.nanos_since(before));
             }
+            self.flows.subtenants.advance(now.nanos_since(before));
         }
     }
 
@@ -170,6 +189,7 @@ impl Queue {
     #[inline]
     pub(super) fn forgive_debts(&mut self) {
         self.clock.start_era();
+        self.flows.subtenants.forgive_debts();
     }
 
     #[inline]
@@ -194,13 +214,13 @@ impl Queue {
     /// Makes a request's entry. The caller must `enqueue` or `start` it.
     #[inline]
     pub(super) fn insert(&mut self, owner: &mut Owner, new: NewEntry, config: &Config) -> EntryId {
-        let NewEntry { request, lane, group, load, arrival } = new;
+        let NewEntry { request, lane, group, subtenant, load, slots, arrival } = new;
         let group = group.and_then(|group| self.flows.allowed_group(owner.flows, lane, group));
         let flow = self.flows.find(owner.flows, lane, group).unwrap_or_else(|| {
             let around = Surroundings { config, lanes: &self.lanes, clock: &self.clock };
             self.flows.add(owner, lane, group, around)
         });
-        self.entries.insert(Entry {
+        let id = self.entries.insert(Entry {
             request,
             flow,
             links: Links::NONE,
@@ -208,15 +228,25 @@ impl Queue {
             arrival,
             started: 0,
             start: Start::default(),
+            slots,
             exposure: Exposure::Uncounted,
-        })
+        });
+        if let Some(name) = subtenant {
+            let split = self.flows.split(flow);
+            self.flows.subtenants.assign(split, name, id);
+        }
+        id
     }
 
     #[inline]
     pub(super) fn enqueue(&mut self, id: EntryId, tenant: &TenantFlows) {
         let Entry { flow, arrival, .. } = self.entries[id];
-        let Flow { lane, account, queue, queued, arrivals, .. } = &mut self.flows.tree[flow];
-        queue.push(&mut self.entries, Entry::links, id);
+        let member = self.flows.member_of(flow, id);
+        self.flows.fifo(flow, member).push(&mut self.entries, Entry::links, id);
+        if let Some(member) = member {
+            self.flows.subtenants.enqueue(member, self.known_size(id));
+        }
+        let Flow { lane, account, queued, arrivals, .. } = &mut self.flows.tree[flow];
         *queued += 1;
         self.queued += 1;
         self.by_class[lane.class()] += 1;
@@ -226,25 +256,32 @@ impl Queue {
             self.lanes[*lane].add_arrival(self.latest);
         }
         let (account, was_empty) = (*account, *queued == 1);
-        self.flows.ranking.add(Measure::Waiting, account, true);
+        self.flows.ranking.add(Measure::Waiting, account, 1, true);
         if was_empty {
             self.reconsider(flow, tenant.eligibility);
         }
     }
 
-    /// Gives a waiting request its slot.
+    /// A waiting request's size, unless that will be known only once it has run.
+    #[inline]
+    fn known_size(&self, id: EntryId) -> Option<u64> {
+        (self.clock.context(0).charge == Charge::Cost).then(|| self.entries[id].load)
+    }
+
+    /// Gives a waiting request its slots.
     #[inline]
     pub(super) fn dispatch(
         &mut self,
         id: EntryId,
         tenant: &mut TenantFlows,
         eligibility: Eligibility,
-        out_of_turn: bool,
-        exposure: Exposure,
+        Allotment { slots, load, is_out_of_turn, exposure }: Allotment,
     ) {
-        let flow = self.entries[id].flow;
+        let entry = &mut self.entries[id];
+        (entry.slots, entry.load) = (slots, load);
+        let flow = entry.flow;
         // Before the request leaves the queue, while its flow is still first and contention still holds.
-        self.charge_from_now(id, out_of_turn);
+        self.charge_from_now(id, is_out_of_turn);
         let Flow { lane, arrivals, .. } = &mut self.flows.tree[flow];
         *arrivals -= 1;
         self.lanes[*lane].retire_oldest();
@@ -261,14 +298,17 @@ impl Queue {
             self.lanes[*lane].retire_newest(1);
         }
         self.dequeue(id, tenant.eligibility);
+        self.flows.subtenants.withdraw(id);
         self.entries.remove(id);
     }
 
     #[inline]
     fn dequeue(&mut self, id: EntryId, eligibility: Eligibility) {
         let flow = self.entries[id].flow;
-        let Flow { lane, account, queue, queued, arrivals, .. } = &mut self.flows.tree[flow];
-        queue.remove(&mut self.entries, Entry::links, id);
+        let member = self.flows.member_of(flow, id);
+        self.flows.fifo(flow, member).remove(&mut self.entries, Entry::links, id);
+        member.into_iter().for_each(|member| self.flows.subtenants.dequeue(member));
+        let Flow { lane, account, queued, arrivals, .. } = &mut self.flows.tree[flow];
         *queued -= 1;
         self.queued -= 1;
         self.by_class[lane.class()] -= 1;
@@ -296,12 +336,12 @@ impl Queue {
     /// Puts a flow in the sets that it belongs in. A capped tenant's flow is in none, and has no
     /// arrival times in its lane, so that its wait earns neither credit nor promotion.
     fn reconsider(&mut self, id: FlowId, eligibility: Eligibility) {
-        let Flow { lane, arrivals, ref queue, .. } = self.flows.tree[id];
-        let head = queue.first.filter(|_| eligibility != Eligibility::Capped);
+        let Flow { lane, arrivals, .. } = self.flows.tree[id];
+        let head = self.flows.head(id).filter(|_| eligibility != Eligibility::Capped);
+        let own_size = head.and_then(|head| self.known_size(head));
         let (context, tree) = (self.context(lane), &mut self.flows.tree);
         match (head, tree.is_in(id, Set::All)) {
-            (Some(head), false) => {
-                let own_size = (context.charge == Charge::Cost).then(|| self.entries[head].load);
+            (Some(_), false) => {
                 let demand = self.flows.ranking[tree[id].account].demand();
                 // The allowance is for quiet tenants. One that keeps being refused was not idle.
                 let is_hog = demand.at(self.rounds.period()).is_often_refused();
@@ -353,10 +393,10 @@ impl Queue {
     fn pick(&mut self, lane: LaneId, set: Set) -> Option<Offer> {
         let (context, tree) = (self.context(lane), &mut self.flows.tree);
         let flow = tree.pick(self.lanes[lane].root(), set, &context)?;
-        let entry = tree[flow].queue.first?;
-        let Entry { request, arrival: waiting_since, .. } = self.entries[entry];
         let is_empty_handed = tree.is_in(flow, Set::EmptyHanded);
-        Some(Offer { request, entry, is_empty_handed, waiting_since })
+        let entry = self.flows.head(flow)?;
+        let Entry { request, slots, arrival: waiting_since, .. } = self.entries[entry];
+        Some(Offer { request, entry, is_empty_handed, slots, waiting_since })
     }
 
     /// Starts to charge a request that took its slot without waiting.
@@ -367,14 +407,17 @@ impl Queue {
 
     #[inline]
     fn charge_from_now(&mut self, id: EntryId, out_of_turn: bool) {
-        let Flow { lane, account, .. } = self.flows.tree[self.entries[id].flow];
+        let Flow { lane, account, split, .. } = self.flows.tree[self.entries[id].flow];
         let (context, entry) = (self.context(lane), &mut self.entries[id]);
         entry.start = self.flows.tree.start(entry.flow, entry.load, out_of_turn, &context);
         entry.started = context.now;
+        if let Some(split) = split {
+            self.flows.subtenants.start(split, id, entry.load, entry.slots);
+        }
         if let Some(shares) = &mut self.profile_shares {
             shares.start(&self.lanes, lane, context.now);
         }
-        self.lanes[lane].start();
+        self.lanes[lane].holds.start(entry.slots);
         if context.contended {
             // It counts as a typical request until its size is known.
             let period = self.rounds.period();
@@ -389,7 +432,12 @@ impl Queue {
         }
         let (account, ranking) = (self.account_of(id), &mut self.flows.ranking);
         self.entries[id].exposure = exposure;
-        ranking.add(Measure::Running, account, exposure == Exposure::Preemptible);
+        ranking.add(
+            Measure::Running,
+            account,
+            self.entries[id].slots,
+            exposure == Exposure::Preemptible,
+        );
         if exposure == Exposure::Preemptible {
             ranking.preemptible(account).push(&mut self.entries, Entry::links, id);
         }
@@ -419,47 +467,36 @@ impl Queue {
             Adjustment { load_removed, charged: charged.into(), refunded: refunded.into() };
         let context = self.context(self.flows.tree[flow].lane);
         self.flows.tree.adjust(flow, change, &context);
+        self.flows.subtenants.adjust(id, change);
     }
 
     /// Ends a request that holds a slot. `final_cost` is `None` if it never ran, and so costs nothing.
     /// Returns the contended microseconds for which it ran.
     #[inline]
     pub(super) fn finish(&mut self, id: EntryId, final_cost: Option<u64>) -> u64 {
-        let Entry { flow, load, started, start, exposure, .. } = self.entries[id];
-        let Flow { lane, account, .. } = self.flows.tree[flow];
+        let Entry { flow, load, started, start, slots, exposure, .. } = self.entries[id];
+        let Flow { lane, account, split, .. } = self.flows.tree[flow];
         let context = self.context(lane);
-        let held = if final_cost.is_some() { context.now - started } else { 0 };
-        let slot_time = |micros: u64| u128::from(load) * u128::from(micros);
-
-        let mut change = Adjustment { load_removed: load, ..Adjustment::default() };
-        let (work, rough_work) = match (context.charge, final_cost) {
-            (Charge::SlotTime, Some(_)) => {
-                // Every request costs at least one tick, or instant ones would ignore their weights.
-                change.charged = slot_time(u64::from(held == 0));
-                (slot_time(held.max(1)), load as i64 as f32 * held.max(1) as i64 as f32)
-            }
-            (Charge::SlotTime, None) => {
-                change.refunded = slot_time(context.now - started.max(context.era));
-                (0, 0.0)
-            }
-            (Charge::Cost, cost) => (cost.unwrap_or(0).into(), cost.unwrap_or(0) as i64 as f32),
-        };
-        self.flows.tree.finish(flow, change, work, start, &context);
+        let charge = context.final_charge(load, started, final_cost);
+        self.flows.tree.finish(flow, &charge, start, &context);
+        if split.is_some() {
+            self.flows.subtenants.finish(id, load, slots, final_cost);
+        }
         if let Some(shares) = &mut self.profile_shares {
             shares.sync(&self.lanes, lane, context.now);
         }
-        self.lanes[lane].finish(held);
+        self.lanes[lane].holds.finish(slots, charge.held);
         if context.contended {
-            let size = self.rounds.finish(lane.class(), rough_work, self.flows.tree.len());
+            let size = self.rounds.finish(lane.class(), charge.rough_work, self.flows.tree.len());
             let period = self.rounds.period();
             self.flows.ranking.update_demand(account, |demand| demand.add(size - 1.0, period));
         }
         if exposure != Exposure::Uncounted {
             self.shield(id);
-            self.flows.ranking.subtract(Measure::Running, account, 1, 0);
+            self.flows.ranking.subtract(Measure::Running, account, slots.into(), 0);
         }
         self.entries.remove(id);
-        held
+        charge.held
     }
 
     /// The newest preemptible request of the group, then tenant, with the most slots per weight.
@@ -497,30 +534,75 @@ impl Queue {
     }
 
     /// The request that the victim gives up. `tenant` is the victim's.
-    pub(super) fn newest_of_victim(
-        &self,
+    pub(super) fn tail_of_victim(
+        &mut self,
         victim: Victim,
         tenant: &TenantFlows,
     ) -> Option<RequestId> {
-        self.newest(tenant, |flow| flow.account == victim.account)
+        let tail = self.tail(tenant, |flow| flow.account == victim.account)?;
+        Some(self.entries[tail.entry].request)
     }
 
-    pub(super) fn newest_in_class(&self, tenant: &TenantFlows, class: Class) -> Option<RequestId> {
-        self.newest(tenant, |flow| flow.lane.class() == class)
+    pub(super) fn tail_in_class(
+        &mut self,
+        tenant: &TenantFlows,
+        class: Class,
+    ) -> Option<RequestId> {
+        let tail = self.tail(tenant, |flow| flow.lane.class() == class)?;
+        Some(self.entries[tail.entry].request)
     }
 
-    /// The tenant's newest waiting request among the flows that match.
-    fn newest(&self, tenant: &TenantFlows, matches: impl Fn(&Flow) -> bool) -> Option<RequestId> {
-        let flows =
-            self.flows.of(tenant).map(|id| &self.flows.tree[id]).filter(|flow| matches(flow));
-        let lasts = flows.filter_map(|flow| Some(&self.entries[flow.queue.last?]));
-        Some(lasts.max_by_key(|entry| entry.arrival)?.request)
+    /// The request that another subtenant of the same tenant and class should give up for this one's.
+    pub(super) fn tail_of_sibling(
+        &mut self,
+        tenant: &TenantFlows,
+        class: Class,
+        subtenant: Option<&Name>,
+    ) -> Option<RequestId> {
+        if subtenant.is_none() && self.flows.splits(tenant).next().is_none() {
+            return None;
+        }
+        let own = self.flows.waiting_of(tenant, class, subtenant);
+        let tail = self.tail_by(tenant, |flow| flow.lane.class() == class, true)?;
+        (tail.waiting > own + 1).then(|| self.entries[tail.entry].request)
     }
 
-    /// The oldest waiting request of one of the tenant's flows.
-    pub(super) fn any_waiting(&self, tenant: &TenantFlows) -> Option<RequestId> {
-        let entry = self.flows.of(tenant).find_map(|flow| self.flows.tree[flow].queue.first)?;
-        Some(self.entries[entry].request)
+    /// The request that the tenant gives up among the flows that match. It is the newest, and where
+    /// there are subtenants, the newest of the one with the most waiting.
+    fn tail(&mut self, tenant: &TenantFlows, matches: impl Fn(&Flow) -> bool) -> Option<Tail> {
+        let has_subtenants = self.flows.splits(tenant).next().is_some();
+        self.tail_by(tenant, matches, has_subtenants)
+    }
+
+    fn tail_by(
+        &mut self,
+        tenant: &TenantFlows,
+        matches: impl Fn(&Flow) -> bool,
+        is_by_length: bool,
+    ) -> Option<Tail> {
+        let mut next = tenant.newest;
+        let tails = std::iter::from_fn(|| {
+            let id = next?;
+            next = self.flows.tree[id].next;
+            Some(matches(&self.flows.tree[id]).then(|| self.flows.tail(id)).flatten())
+        });
+        let length = |tail: &Tail| if is_by_length { tail.waiting } else { 0 };
+        tails.flatten().max_by_key(|tail| (length(tail), self.entries[tail.entry].arrival))
+    }
+
+    /// The next request of one of the tenant's flows.
+    pub(super) fn any_waiting(&mut self, tenant: &TenantFlows) -> Option<RequestId> {
+        let flow = self.flows.of(tenant).find(|&flow| self.flows.tree[flow].queued > 0)?;
+        Some(self.entries[self.flows.head(flow)?].request)
+    }
+
+    /// What each of the tenant's named subtenants holds.
+    pub(super) fn subtenants(&self, tenant: &TenantFlows) -> NameMap<Occupancy> {
+        let mut totals = NameMap::default();
+        self.flows
+            .splits(tenant)
+            .for_each(|split| self.flows.subtenants.report(split, &mut totals));
+        totals
     }
 
     pub(super) fn group_of(&self, id: EntryId) -> Option<&Name> {
@@ -592,8 +674,15 @@ pub(super) mod tests {
             let (id, request) = (Arena::default().insert(()), Arena::default().insert(()));
             let config = &self.config.settings(ticket);
             let (lane, group) = (LaneId::new(0, ticket.class), self.config.group(ticket, config));
-            let new =
-                NewEntry { request, lane, group: group.as_ref(), load: 1, arrival: Time::ZERO };
+            let new = NewEntry {
+                request,
+                lane,
+                group: group.as_ref(),
+                subtenant: None,
+                load: 1,
+                slots: 1,
+                arrival: Time::ZERO,
+            };
             self.queue.set_eligibility(flows, eligibility);
             let mut owner = Owner { id, name: &ticket.tenant, config, flows };
             let entry = self.queue.insert(&mut owner, new, &self.config);

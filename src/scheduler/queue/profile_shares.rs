@@ -28,7 +28,7 @@ impl ProfileShares {
             self.by_lane.resize(lane.index() + 1, Share { served: 0, synced_at: now });
         }
         let share = &mut self.by_lane[lane.index()];
-        let accrued = u128::from(lanes[lane].running()) * u128::from(now - share.synced_at);
+        let accrued = u128::from(lanes[lane].holds.running()) * u128::from(now - share.synced_at);
         *share = Share {
             served: (share.served + accrued).max(self.floor[lane.class()]),
             synced_at: now,
@@ -54,6 +54,6 @@ impl ProfileShares {
 }
 
 /// What is running counts in advance, or one lane would take every free slot at once.
-fn outstanding(lanes: &Lanes, lane: LaneId, more: u32) -> u128 {
-    u128::from(lanes[lane].running() + more) * u128::from(lanes[lane].typical_hold())
+fn outstanding(lanes: &Lanes, lane: LaneId, more: u64) -> u128 {
+    u128::from(lanes[lane].holds.running() + more) * u128::from(lanes[lane].typical_hold())
 }

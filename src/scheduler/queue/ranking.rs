@@ -16,7 +16,7 @@ pub(super) type AccountId = Id<Account>;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Measure {
     Waiting,
-    /// Requests are counted only if they began while preemption was on.
+    /// Requests are counted by their slots, and only if they began while preemption was on.
     Running,
 }
 
@@ -158,9 +158,9 @@ impl Ranking {
         }
     }
 
-    /// Counts a request for a tenant's account and its group's.
+    /// Counts a request for a tenant's account and its group's, as `size` requests.
     #[inline]
-    pub(super) fn add(&mut self, measure: Measure, id: AccountId, is_candidate: bool) {
+    pub(super) fn add(&mut self, measure: Measure, id: AccountId, size: u16, is_candidate: bool) {
         let newest = (measure == Measure::Running && is_candidate).then(|| {
             self.last_start = self.last_start.wrapping_add(1);
             self.last_start
@@ -169,7 +169,7 @@ impl Ranking {
         while let Some(id) = next {
             let account = &mut self.accounts[id];
             let tally = &mut account.tallies[measure as usize];
-            tally.requests += 1;
+            tally.requests += u32::from(size);
             tally.candidates += u32::from(is_candidate);
             next = account.group;
             self.raise(measure, id, newest);
@@ -276,10 +276,10 @@ mod tests {
         let tenant = Some(Arena::default().insert(()));
         let [light, heavy] =
             [1.0, 4.0].map(|weight| ranking.open(scope, tenant, Weight::clamped(weight).unwrap()));
-        (0..7).for_each(|_| ranking.add(Measure::Running, heavy, true));
-        (0..2).for_each(|_| ranking.add(Measure::Running, light, false));
+        (0..7).for_each(|_| ranking.add(Measure::Running, heavy, 1, true));
+        (0..2).for_each(|_| ranking.add(Measure::Running, light, 1, false));
         assert_eq!(ranking.first(Measure::Running, scope), Some(heavy));
-        ranking.add(Measure::Running, light, true);
+        ranking.add(Measure::Running, light, 1, true);
         assert_eq!(ranking.first(Measure::Running, scope), Some(light));
         ranking.subtract(Measure::Running, light, 2, 0);
         assert_eq!(ranking.first(Measure::Running, scope), Some(heavy));

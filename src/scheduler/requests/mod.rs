@@ -9,7 +9,7 @@ use std::ops::Index;
 use std::time::Duration;
 
 use self::deadlines::{Deadline, Deadlines, HasDeadline};
-use super::clock::Time;
+use super::clock::{Time, Wait};
 use super::config::GroupChoice;
 use super::ids::{EntryId, LaneId, RequestId, RequestKey, TenantId};
 use super::slots::Turn;
@@ -26,6 +26,7 @@ const MAX_DEFERRED: usize = 1024;
 
 /// Refers to a request without owning it, and to nothing once that request has ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(C, packed(4))] // So that a permit takes 32 bytes, not 40.
 pub(crate) struct RequestRef {
     pub(crate) id: RequestId,
     arrival: Time,
@@ -48,9 +49,17 @@ pub(crate) enum Holder {
 }
 
 /// Why a request was rejected or revoked, and whose it was.
+#[derive(Clone)]
 pub(crate) struct Dismissal {
     pub(crate) verdict: Verdict,
     pub(crate) tenant: Name,
+    pub(crate) waited: Wait,
+}
+
+/// Where in the queue a deferred request will be counted, beyond its tenant and lane.
+pub(super) struct Placement {
+    pub(super) group: Option<GroupChoice>,
+    pub(super) subtenant: Option<Name>,
 }
 
 pub(super) struct Request {
@@ -69,8 +78,9 @@ pub(super) struct Request {
     pub(super) route: u16,
     /// Whether its wait ends early, to leave time for an answer.
     pub(super) has_short_wait: bool,
-    /// The group that a deferred request will be counted in.
-    deferred_group: Option<Id<GroupChoice>>,
+    /// The slots that it asks for, and then those that it holds.
+    pub(super) slots: u16,
+    placement: Option<Id<Placement>>,
     deadline: Deadline,
 }
 
@@ -86,7 +96,7 @@ pub(super) enum Stage {
     Waiting,
     /// It has a slot that its future has not collected yet.
     Granted {
-        waited_seconds: f32,
+        waited: Wait,
     },
     Running(Running),
     /// It holds nothing, and its future has yet to learn why.
@@ -114,6 +124,7 @@ pub(super) struct NewRequest {
     pub(super) deadline: Time,
     pub(super) route: u16,
     pub(super) has_short_wait: bool,
+    pub(super) slots: u16,
 }
 
 /// How a request's known cost has changed.
@@ -151,7 +162,7 @@ pub(super) struct Requests {
     /// In the order of arrival.
     deferred: List<RequestKey>,
     deferred_count: usize,
-    deferred_groups: Arena<GroupChoice>,
+    placements: Arena<Placement>,
     dismissals: Arena<Dismissal>,
 }
 
@@ -162,19 +173,20 @@ impl Requests {
             deadlines: Deadlines::new(),
             deferred: List::default(),
             deferred_count: 0,
-            deferred_groups: Arena::default(),
+            placements: Arena::default(),
             dismissals: Arena::default(),
         }
     }
 
     #[cfg(test)]
     pub(super) fn is_empty(&self) -> bool {
-        self.items.len() + self.deferred_groups.len() + self.dismissals.len() == 0
+        self.items.len() + self.placements.len() + self.dismissals.len() == 0
     }
 
     #[inline]
     fn insert(&mut self, new: NewRequest, stage: Stage, preemptible: bool) -> RequestRef {
-        let NewRequest { tenant, lane, cost, arrival, deadline, route, has_short_wait } = new;
+        let NewRequest { tenant, lane, cost, arrival, deadline, route, has_short_wait, slots } =
+            new;
         let id = self.items.insert(Request {
             stage,
             tenant,
@@ -186,7 +198,8 @@ impl Requests {
             preemptible,
             route,
             has_short_wait,
-            deferred_group: None,
+            slots,
+            placement: None,
             deadline: Deadline::new(deadline),
         });
         RequestRef { id, arrival }
@@ -201,14 +214,14 @@ impl Requests {
     /// Adds a request that has been granted a slot, as deferred.
     #[inline]
     pub(super) fn insert_deferred(&mut self, new: NewRequest, preemptible: bool) -> RequestRef {
-        let request = self.insert(new, Stage::Granted { waited_seconds: 0.0 }, preemptible);
+        let request = self.insert(new, Stage::Granted { waited: Wait::default() }, preemptible);
         self.deferred.push(&mut self.items, Request::links, request.id);
         self.deferred_count += 1;
         request
     }
 
-    pub(super) fn set_deferred_group(&mut self, id: RequestId, group: Option<GroupChoice>) {
-        self.items[id].deferred_group = group.map(|group| self.deferred_groups.insert(group));
+    pub(super) fn set_placement(&mut self, id: RequestId, placement: Placement) {
+        self.items[id].placement = Some(self.placements.insert(placement));
     }
 
     #[inline]
@@ -221,15 +234,15 @@ impl Requests {
         self.deferred_count > MAX_DEFERRED
     }
 
-    pub(super) fn deferred_group(&self, id: RequestId) -> Option<&GroupChoice> {
-        Some(&self.deferred_groups[self.items[id].deferred_group?])
+    pub(super) fn placement(&self, id: RequestId) -> Option<&Placement> {
+        Some(&self.placements[self.items[id].placement?])
     }
 
     /// Takes a request off the deferred list, because it ends or is about to get an entry.
     #[inline]
     pub(super) fn undefer(&mut self, id: RequestId) {
-        if let Some(group) = self.items[id].deferred_group.take() {
-            self.deferred_groups.remove(group);
+        if let Some(placement) = self.items[id].placement.take() {
+            self.placements.remove(placement);
         }
         self.deferred.remove(&mut self.items, Request::links, id);
         self.deferred_count -= 1;
@@ -270,11 +283,18 @@ impl Requests {
 
     /// Gives a waiting request its slot.
     #[inline]
-    pub(super) fn grant(&mut self, id: RequestId, turn: Turn, preemptible: bool, now: Time) {
+    pub(super) fn grant(
+        &mut self,
+        id: RequestId,
+        slots: u16,
+        turn: Turn,
+        preemptible: bool,
+        now: Time,
+    ) {
         let request = &mut self.items[id];
         debug_assert!(matches!(request.stage, Stage::Waiting));
-        request.stage = Stage::Granted { waited_seconds: now.seconds_since(request.arrival) };
-        (request.turn, request.preemptible) = (turn, preemptible);
+        request.stage = Stage::Granted { waited: Wait::between(request.arrival, now) };
+        (request.slots, request.turn, request.preemptible) = (slots, turn, preemptible);
         if request.deadline.at < now.plus(COLLECTION_GRACE) {
             self.set_deadline(id, now.plus(COLLECTION_GRACE));
         }
@@ -282,9 +302,9 @@ impl Requests {
 
     /// Makes a granted request a running one, and returns how long it waited.
     #[inline]
-    pub(super) fn collect(&mut self, id: RequestId) -> Option<f32> {
+    pub(super) fn collect(&mut self, id: RequestId) -> Option<Wait> {
         let stage = &mut self.items[id].stage;
-        let Stage::Granted { waited_seconds } = *stage else { return None };
+        let Stage::Granted { waited } = *stage else { return None };
         *stage = Stage::Running(Running {
             metered: 0,
             concluded: false,
@@ -293,7 +313,7 @@ impl Requests {
             guards: 0,
         });
         self.clear_deadline(id);
-        Some(waited_seconds)
+        Some(waited)
     }
 
     #[inline]
@@ -379,8 +399,7 @@ impl Requests {
     #[inline]
     pub(super) fn dismissal(&self, id: RequestId) -> Option<Dismissal> {
         let (Stage::Rejected(key) | Stage::Revoked(key)) = self[id].stage else { return None };
-        let Dismissal { verdict, tenant } = &self.dismissals[key];
-        Some(Dismissal { verdict: *verdict, tenant: tenant.clone() })
+        Some(self.dismissals[key].clone())
     }
 
     /// Forgets a request that holds nothing.
@@ -395,7 +414,7 @@ impl Requests {
     /// The request's id, if it has not ended.
     pub(super) fn resolve(&self, request: RequestRef) -> Option<RequestId> {
         let found = self.items.get(request.id)?;
-        (found.arrival == request.arrival).then_some(request.id)
+        (found.arrival == { request.arrival }).then_some(request.id)
     }
 
     pub(super) fn scan(&self, cursor: &mut Cursor, count: usize) -> Option<Vec<RequestId>> {
@@ -430,6 +449,7 @@ mod tests {
             deadline,
             route: 0,
             has_short_wait: false,
+            slots: 1,
         };
         let request = requests.insert_deferred(new, false);
         assert_eq!((requests.due(deadline), requests.oldest_deferred()), (None, Some(request.id)));

@@ -1,7 +1,10 @@
 //! Who has used what lately, for the snapshot and for advice on retries. No decision depends on it.
 
-mod rejections;
+mod frequent;
+mod observations;
 mod usage;
 
-pub(super) use rejections::Rejections;
+pub(super) use self::frequent::FrequentTenants;
+pub(super) use self::observations::Observations;
+pub(crate) use self::observations::Setbacks;
 pub(super) use usage::Usage;

@@ -16,7 +16,7 @@ pub(crate) struct Id<K>(NonZeroU32, PhantomData<fn() -> K>);
 
 impl<K> Id<K> {
     /// An index past the end of every arena.
-    pub(super) const UNSET: Self = Self(NonZeroU32::MAX, PhantomData);
+    pub(crate) const UNSET: Self = Self(NonZeroU32::MAX, PhantomData);
 
     pub(super) fn new(index: usize) -> Self {
         Self(NonZeroU32::MIN.saturating_add(index as u32), PhantomData)
@@ -38,6 +38,14 @@ impl<K> Copy for Id<K> {}
 impl<K> PartialEq for Id<K> {
     fn eq(&self, other: &Self) -> bool {
         self.0 == other.0
+    }
+}
+
+impl<K> Eq for Id<K> {}
+
+impl<K> std::hash::Hash for Id<K> {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.0.hash(state);
     }
 }
 

@@ -28,7 +28,7 @@ impl Reference {
             let revocation = scheduler
                 .dismissal(request.id)
                 .filter(|_| !matches!(request.stage, Stage::Rejected(_)))
-                .map(|Dismissal { verdict, tenant }| (Stage::Revoked(verdict.reason), tenant));
+                .map(|Dismissal { verdict, tenant, .. }| (Stage::Revoked(verdict.reason), tenant));
             assert_eq!(
                 revocation,
                 matches!(request.stage, Stage::Revoked(_))

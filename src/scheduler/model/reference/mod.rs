@@ -152,7 +152,7 @@ impl Reference {
         *stage = match (*stage, outcome) {
             (Stage::Waiting, None) => Stage::Waiting,
             (Stage::Granted, Some(Ok(_))) => Stage::Running,
-            (Stage::Rejected(reason), Some(Err(Dismissal { verdict, tenant: whose })))
+            (Stage::Rejected(reason), Some(Err(Dismissal { verdict, tenant: whose, .. })))
                 if verdict.reason == reason =>
             {
                 assert_eq!(whose, *tenant);

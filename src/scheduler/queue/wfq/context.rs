@@ -14,6 +14,53 @@ pub(crate) struct ChargeContext {
     pub(crate) typical_hold: u64,
 }
 
+/// What a request is charged as it ends.
+pub(crate) struct FinalCharge {
+    pub(crate) change: Adjustment,
+    /// All that it has cost.
+    pub(crate) work: u128,
+    pub(crate) rough_work: f32,
+    /// The contended microseconds for which it ran.
+    pub(crate) held: u64,
+}
+
+/// A change to what a leaf owes, in work.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Adjustment {
+    pub(crate) load_removed: u64,
+    pub(crate) charged: u128,
+    pub(crate) refunded: u128,
+}
+
+impl ChargeContext {
+    /// For a request that has added `load` since `started`. `final_cost` is `None` if it never ran,
+    /// and so costs nothing.
+    #[inline]
+    pub(crate) fn final_charge(
+        &self,
+        load: u64,
+        started: u64,
+        final_cost: Option<u64>,
+    ) -> FinalCharge {
+        let held = if final_cost.is_some() { self.now - started } else { 0 };
+        let slot_time = |micros: u64| u128::from(load) * u128::from(micros);
+        let mut change = Adjustment { load_removed: load, ..Adjustment::default() };
+        let (work, rough_work) = match (self.charge, final_cost) {
+            (Charge::SlotTime, Some(_)) => {
+                // Every request costs at least one tick, or instant ones would ignore their weights.
+                change.charged = slot_time(u64::from(held == 0));
+                (slot_time(held.max(1)), load as i64 as f32 * held.max(1) as i64 as f32)
+            }
+            (Charge::SlotTime, None) => {
+                change.refunded = slot_time(self.now - started.max(self.era));
+                (0, 0.0)
+            }
+            (Charge::Cost, cost) => (cost.unwrap_or(0).into(), cost.unwrap_or(0) as i64 as f32),
+        };
+        FinalCharge { change, work, rough_work, held }
+    }
+}
+
 /// Invariant: `era <= micros`, and neither ever decreases.
 pub(crate) struct ContendedClock {
     charge: Charge,

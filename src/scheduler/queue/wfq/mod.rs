@@ -13,7 +13,8 @@ mod context;
 mod level;
 mod share;
 
-pub(super) use self::context::{ChargeContext, ContendedClock};
+use self::context::FinalCharge;
+pub(super) use self::context::{Adjustment, ChargeContext, ContendedClock};
 use self::level::VirtualClock;
 use self::share::{Share, Virtual};
 use crate::scheduler::store::{Arena, Id, Key, Seat, Tournament};
@@ -23,14 +24,6 @@ pub(super) enum NodeKey {}
 
 pub(super) type NodeId = Id<NodeKey>;
 pub(super) type LevelId = Id<Level>;
-
-/// A change to what a leaf owes, in work.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Adjustment {
-    pub(super) load_removed: u64,
-    pub(super) charged: u128,
-    pub(super) refunded: u128,
-}
 
 /// How a request began.
 #[derive(Clone, Copy, Default)]
@@ -145,6 +138,12 @@ impl<T> Tree<T> {
             branch: None,
             members: 0,
         })
+    }
+
+    /// Removes a level that has no members, and no branch above it.
+    pub(super) fn remove_root(&mut self, root: LevelId) {
+        debug_assert!(self.is_empty(root));
+        self.levels.remove(root);
     }
 
     /// Adds a branch to `root`, and returns the level beneath it.
@@ -325,13 +324,12 @@ impl<T> Tree<T> {
         }
     }
 
-    /// A request gives up its slot, with a last `change`, having cost `work` in all.
+    /// A request gives up its slot.
     #[inline]
     pub(super) fn finish(
         &mut self,
         leaf: NodeId,
-        change: Adjustment,
-        work: u128,
+        &FinalCharge { change, work, .. }: &FinalCharge,
         start: Start,
         context: &ChargeContext,
     ) {

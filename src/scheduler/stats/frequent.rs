@@ -1,4 +1,4 @@
-//! The tenants that were rejected most lately, in a set-associative table of fixed size.
+//! The tenants that were counted most lately, in a set-associative table of fixed size.
 //!
 //! The table is apart from that of the tenants, so that a flood of rejected ids evicts no tenant.
 
@@ -11,12 +11,12 @@ const WAYS: usize = 16;
 
 /// Invariant: a name is in at most one cell, of the set that its hash picks.
 #[derive(Default)]
-pub(crate) struct Rejections {
+pub(crate) struct FrequentTenants {
     cells: Vec<(Name, f32)>,
     period: Period,
 }
 
-impl Rejections {
+impl FrequentTenants {
     /// A new name takes the cell with the least count in its set.
     pub(crate) fn count(&mut self, hash: NameHash, tenant: &Name, period: Period) {
         self.fade(period);
@@ -50,10 +50,10 @@ mod tests {
 
     #[test]
     fn a_flood_of_names_does_not_push_out_a_frequent_one() {
-        let (mut rejections, hog, now) =
-            (Rejections::default(), Name::new("hog"), Period::default());
-        (0..8).for_each(|_| rejections.count(NameHash(0), &hog, now));
-        (0..10_000).for_each(|n| rejections.count(NameHash(n), &Name::new(&n.to_string()), now));
-        assert_eq!(rejections.counts(now.next()).max_by_key(|&(_, count)| count), Some((&hog, 4)));
+        let (mut tenants, hog, now) =
+            (FrequentTenants::default(), Name::new("hog"), Period::default());
+        (0..8).for_each(|_| tenants.count(NameHash(0), &hog, now));
+        (0..10_000).for_each(|n| tenants.count(NameHash(n), &Name::new(&n.to_string()), now));
+        assert_eq!(tenants.counts(now.next()).max_by_key(|&(_, count)| count), Some((&hog, 4)));
     }
 }
