@@ -73,3 +73,30 @@ fn request_at_an_overrides_expiry(bencher: Bencher, overrides: usize) {
         drop(admission.try_acquire(Ticket::new(TENANT)).unwrap());
     });
 }
+
+/// A request over its tenant's rate joins the queue and leaves it, among so many tenants that each have
+/// one waiting. Or with `IS_OVER_RATE` false, a request within its tenant's rate runs.
+#[divan::bench(args = [100, 100_000], consts = [false, true])]
+fn rate_limited_tenants<const IS_OVER_RATE: bool>(bencher: Bencher, tenants: usize) {
+    let rate = if IS_OVER_RATE { "1/day" } else { "1000000000/day" };
+    let policy =
+        Policy::builder().default_tenant(TenantPolicy::new().request_rate(rate.parse().unwrap()));
+    let admission = admission(
+        policy
+            .queue_budget(usize::MAX)
+            .queue_timeout(Duration::MAX)
+            .max_tracked_tenants(usize::MAX),
+    );
+    let tickets: Vec<_> = (0..tenants).map(|n| Ticket::new(format!("tenant-{n:09}"))).collect();
+    tickets.iter().for_each(|ticket| drop(admission.try_acquire(ticket.clone()).unwrap()));
+    let _waiting: Vec<_> = tickets
+        .iter()
+        .filter(|_| IS_OVER_RATE)
+        .map(|ticket| admission.acquire(ticket.clone()))
+        .collect();
+    let mut turns = tickets.iter().cycle();
+    bencher.bench_local(|| {
+        let outcome = admission.acquire(turns.next().unwrap().clone()).now_or_never();
+        assert_eq!(outcome.is_none(), IS_OVER_RATE);
+    });
+}

@@ -29,6 +29,7 @@
 //! | share a job runner or a consumer | [`Admission::acquire`] |
 //! | set weights, queue limits and timeouts | [`PolicyBuilder`] |
 //! | share among a tenant's users, or take several slots | [`Ticket::subtenant`], [`Ticket::slots`] |
+//! | sell quotas, or share an upstream's rate limit | [`Rate`], [`Meter::rate_limited`] |
 //! | share by tokens or rows instead of time | [`Charge::Cost`], [`Permit::settle`], [`Meter`] |
 //! | move the ceiling while running | [`Admission::with_feed`], [`Admission::reconfigure`] |
 //! | set a capacity that you know | [`Policy::builder`] |
@@ -70,6 +71,7 @@ mod layer;
 pub mod llm;
 mod name;
 mod policy;
+mod rate;
 mod rejection;
 mod revision;
 mod scheduler;
@@ -89,13 +91,14 @@ pub use crate::admission::{
 #[cfg(feature = "http")]
 pub use crate::http::{
     AddressExtractor, ExtensionExtractor, HeaderExtractor, HttpAdmission, HttpAdmissionLayer,
-    HttpResponseFuture, Refund, ResponseBody, ResponseKind,
+    HttpResponseFuture, Pushback, Refund, ResponseBody, ResponseKind,
 };
 pub use crate::layer::{Extractor, FairAdmission, FairAdmissionLayer, OnResult, ResponseFuture};
 pub use crate::policy::{
     Charge, Fallback, Override, PartitionPolicy, Policy, PolicyBuilder, PolicyError, ProfilePolicy,
     TenantPolicy,
 };
+pub use crate::rate::{ParseRateError, Rate};
 pub use crate::rejection::{Reason, Rejection};
 pub use crate::revision::{CapacityRevision, FeedState};
 #[cfg(feature = "status")]

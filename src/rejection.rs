@@ -31,11 +31,13 @@ pub enum Reason {
     Preempted,
     /// The request lost its slot because its response made no progress for the idle timeout.
     Idle,
+    /// A [`Rate`](crate::Rate), or an upstream's limit, would not let the request start in time.
+    RateLimited,
 }
 
 impl Reason {
     /// In the order of declaration.
-    pub(crate) const ALL: [Self; 10] = [
+    pub(crate) const ALL: [Self; 11] = [
         Self::TenantQueueFull,
         Self::QueueFull,
         Self::Displaced,
@@ -46,6 +48,7 @@ impl Reason {
         Self::Blocked,
         Self::Preempted,
         Self::Idle,
+        Self::RateLimited,
     ];
 
     /// A stable code in snake case, as in metric labels and HTTP responses.
@@ -61,6 +64,7 @@ impl Reason {
             Self::Blocked => "blocked",
             Self::Preempted => "preempted",
             Self::Idle => "idle",
+            Self::RateLimited => "rate_limited",
         }
     }
 
@@ -83,6 +87,7 @@ impl fmt::Display for Reason {
             Self::Blocked => "the tenant is blocked",
             Self::Preempted => "the request lost its slot to a more urgent one",
             Self::Idle => "the response made no progress for too long",
+            Self::RateLimited => "the rate limit is used up",
         })
     }
 }
@@ -92,7 +97,7 @@ impl fmt::Display for Reason {
 pub(crate) struct Verdict {
     pub(crate) reason: Reason,
     pub(crate) class: Class,
-    pub(crate) retry_after_millis: u16,
+    pub(crate) retry_after_millis: u32,
 }
 
 impl Verdict {
@@ -132,7 +137,8 @@ impl Rejection {
 
     /// How long to wait before trying again: from 1 to 60 seconds, estimated from the tenant's
     /// backlog and the rate at which it drains, with jitter. It is always 60 where a retry
-    /// [cannot help](Reason::is_retryable).
+    /// [cannot help](Reason::is_retryable). Where a rate is in the way, it is the time until that allows
+    /// the request, however short or long.
     pub fn retry_after(&self) -> Duration {
         Duration::from_millis(self.verdict.retry_after_millis.into())
     }

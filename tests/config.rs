@@ -244,3 +244,31 @@ fn a_broken_line_is_quoted_without_its_control_characters() {
     let error = Policy::from_toml("version = 1\rcapacity = \u{1b}[2J").unwrap_err().to_string();
     assert!(error.contains("capacity") && !error.contains(char::is_control), "{error:?}");
 }
+
+#[test]
+fn rates_are_read_and_written_and_a_wrong_one_is_named() {
+    use tower_fair_admission::{Rate, TenantPolicy};
+    let per = |amount, seconds| Rate::new(amount, std::time::Duration::from_secs(seconds));
+    let text = "version = 1\ncost_rate = \"600/min\"\n[tier.free]\nrequest_rate = [\"10/s burst 3\", \"1000000/day\"]\nreject_over_rate = true\n";
+    let free =
+        TenantPolicy::new().request_rate(per(10, 1).burst(3)).request_rate(per(1_000_000, 86_400));
+    let policy = Policy::builder()
+        .cost_rate(per(600, 60))
+        .tier("free", free.reject_over_rate(true))
+        .build()
+        .unwrap();
+    assert_eq!(Policy::from_toml(text).unwrap(), policy);
+    assert_eq!(Policy::from_toml(&toml::to_string(&policy).unwrap()).unwrap(), policy);
+    for (good, bad, field, line) in [
+        ("\"600/min\"", "\"0/min\"", "cost_rate", 2),
+        ("\"600/min\"", "600", "cost_rate", 2),
+        ("1000000/day", "5/0s", "request_rate", 4),
+    ] {
+        let error = Policy::from_toml(&text.replace(good, bad)).unwrap_err();
+        assert!(
+            error.field().ends_with(field) && error.to_string().contains("\"600/min\""),
+            "{error}"
+        );
+        assert_eq!(error.line(), Some(line));
+    }
+}

@@ -189,3 +189,26 @@ fn tenants_that_differ_only_in_case_or_unicode_form_are_found() {
     let trace = read("log", format!("{LOG}1,ACME,1\n1,zoe\u{308},1\n1,zoe,1\n")).unwrap();
     assert_eq!(trace.lookalikes(), [["ACME", "acme"], ["zoe\u{308}", "zoë"]]);
 }
+
+#[test]
+fn the_report_says_who_was_held_back_by_a_rate() {
+    let folder = tempfile::tempdir().unwrap();
+    let [log, policy] = ["log.csv", "policy.toml"]
+        .map(|name| folder.path().join(name).to_str().unwrap().to_owned());
+    std::fs::write(&log, format!("time,tenant,duration\n{}5,quiet,1\n", "0,hog,0.1\n".repeat(6)))
+        .unwrap();
+    std::fs::write(
+        &policy,
+        "version = 1\ncapacity = 9\n[default_tenant]\nrequest_rate = \"1/10s\"",
+    )
+    .unwrap();
+    let mut out = Vec::new();
+    replay::replay(&replay::Arguments::parse_from(["replay", &log, "--policy", &policy]), &mut out)
+        .unwrap();
+    let out = String::from_utf8(out).unwrap().split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(
+        out.contains("| 0 20.00 30.00 2 5 held back by a rate (all)")
+            && out.matches("held back").count() == 2,
+        "{out}"
+    );
+}

@@ -14,10 +14,18 @@ const KEY_LINES: usize = 1000;
 
 /// Passes each row to `add`, and returns the layout that it found.
 pub fn read(text: &str, mappings: &[Mapping], add: impl FnMut(Row)) -> Result<Layout, BoxError> {
-    match text.trim_start().starts_with('{') {
-        true => read_json_lines(text, mappings, add),
-        false => read_csv(text, mappings, add),
+    match text.lines().find(|line| has_content(line)).unwrap_or_default().trim() {
+        first if first.starts_with('{') => read_json_lines(text, mappings, add),
+        first if first == "[" || first.starts_with("[{") => {
+            Err("it is a JSON array, but must have one object on each line".into())
+        }
+        _ => read_csv(text, mappings, add),
     }
+}
+
+fn has_content(line: &str) -> bool {
+    let line = line.trim();
+    !(line.is_empty() || ["#", "//", "```"].iter().any(|mark| line.starts_with(mark)))
 }
 
 fn reader(text: &str, separator: u8) -> csv::Reader<&[u8]> {
@@ -93,7 +101,7 @@ fn read_json_lines(
     mut add: impl FnMut(Row),
 ) -> Result<Layout, BoxError> {
     let objects = || {
-        let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
+        let lines = (1..).zip(text.lines()).filter(|(_, line)| has_content(line));
         lines.map(|(number, line): (usize, _)| match serde_json::from_str(line) {
             Ok(object) => Ok((number, Value::Object(object))),
             Err(error) => Err(format!("line {number} is not one JSON object: {error}")),

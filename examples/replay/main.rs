@@ -52,6 +52,11 @@ pub fn replay(arguments: &Arguments, out: &mut impl Write) -> Result<(), BoxErro
             "warning: {one:?} and {other:?} count as two tenants, but differ only in case or Unicode form"
         );
     }
+    if let Some(name) = trace.tenants.iter().find(|name| name.eq_ignore_ascii_case("total")) {
+        eprintln!(
+            "warning: {name:?} counts as a tenant; remove its row if that is a spreadsheet's sum"
+        );
+    }
     let setup = rivals::Setup::new(&trace, arguments.policy.as_deref(), arguments.capacity)?;
 
     progress.set_message("replaying");

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::rivals::Setup;
-use super::simulate::Waits;
+use super::simulate::Fate;
 use super::trace::{Request, Trace};
 
 /// The tenants that sent the most get a row each, and the rest share one.
@@ -14,6 +14,7 @@ const ROWS: usize = 30;
 pub struct Outcome {
     pub service: f64,
     pub rejected: usize,
+    over_rate: usize,
     /// In seconds, sorted.
     waits: Vec<f64>,
 }
@@ -44,7 +45,7 @@ fn service(request: &Request) -> f64 {
 }
 
 impl<'a> Report<'a> {
-    pub fn new(trace: &'a Trace, setup: &'a Setup, runs: [Waits; 3]) -> Self {
+    pub fn new(trace: &'a Trace, setup: &'a Setup, runs: [Vec<Fate>; 3]) -> Self {
         let mut ranked: Vec<_> = (0..trace.tenants.len()).map(|tenant| (tenant, 0.0)).collect();
         trace.requests.iter().for_each(|request| ranked[request.tenant].1 += service(request));
         ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
@@ -65,10 +66,12 @@ impl<'a> Report<'a> {
         for (index, request) in trace.requests.iter().enumerate() {
             for row in [&mut rows[row_of[request.tenant]], &mut total] {
                 row.sent += 1;
-                for (outcome, waits) in row.outcomes.iter_mut().zip(&runs) {
-                    outcome.waits.extend(waits[index].as_ref().map(Duration::as_secs_f64));
-                    outcome.service += waits[index].map_or(0.0, |_| service(request));
-                    outcome.rejected += usize::from(waits[index].is_none());
+                for (outcome, fates) in row.outcomes.iter_mut().zip(&runs) {
+                    let Fate { waited, was_over_rate } = fates[index];
+                    outcome.over_rate += usize::from(was_over_rate);
+                    outcome.waits.extend(waited.as_ref().map(Duration::as_secs_f64));
+                    outcome.service += waited.map_or(0.0, |_| service(request));
+                    outcome.rejected += usize::from(waited.is_none());
                 }
             }
         }
@@ -122,7 +125,10 @@ impl fmt::Display for Report<'_> {
                     outcome.service, outcome.rejected
                 )?;
             }
-            writeln!(f)?;
+            match row.outcomes.iter().map(|outcome| outcome.over_rate).sum() {
+                0usize => writeln!(f)?,
+                held => writeln!(f, "  {held} held back by a rate")?,
+            }
         }
         Ok(())
     }

@@ -15,6 +15,7 @@ pub struct Rival {
     pub sees_tenants: bool,
     /// Whether a request's tokens are its ticket's cost.
     pub charges_tokens: bool,
+    pub has_rates: bool,
     /// Applied in front of the scheduler.
     pub tenant_cap: usize,
 }
@@ -24,6 +25,11 @@ pub struct Setup {
     pub capacity: i64,
     /// The mean number of slots that the trace asks for.
     pub demand: f64,
+}
+
+fn has_key(table: &Table, key: &str) -> bool {
+    table.contains_key(key)
+        || table.values().filter_map(Value::as_table).any(|inner| has_key(inner, key))
 }
 
 impl Setup {
@@ -59,7 +65,9 @@ impl Setup {
 
         // The effective policy has every setting written out, where it applies.
         let mut effective = Table::try_from(policy)?;
-        let charges_tokens = effective["charge"].as_str() == Some("cost");
+        let has_rates = has_key(&effective, "request_rate") || has_key(&effective, "cost_rate");
+        let charges_tokens =
+            effective["charge"].as_str() == Some("cost") || has_key(&effective, "cost_rate");
         let limits =
             match effective.get("default_partition").and_then(Value::as_str).map(str::to_owned) {
                 Some(name) => {
@@ -71,7 +79,7 @@ impl Setup {
         let capacity = limits["capacity"]
             .as_integer()
             .filter(|&slots| slots > 0)
-            .ok_or("the capacity must be a number above zero")?;
+            .ok_or("the capacity must be a number above zero; give one with --capacity")?;
         let tenant_cap = limits["max_queued_requests_per_tenant"]
             .as_integer()
             .map_or(usize::MAX, |cap| cap as usize);
@@ -89,6 +97,7 @@ impl Setup {
                 policy: fifo.clone(),
                 sees_tenants: false,
                 charges_tokens: false,
+                has_rates: false,
                 tenant_cap: usize::MAX,
             },
             Rival {
@@ -96,6 +105,7 @@ impl Setup {
                 policy: fifo,
                 sees_tenants: false,
                 charges_tokens: false,
+                has_rates: false,
                 tenant_cap,
             },
             Rival {
@@ -103,6 +113,7 @@ impl Setup {
                 policy: effective.try_into()?,
                 sees_tenants: true,
                 charges_tokens,
+                has_rates,
                 tenant_cap: usize::MAX,
             },
         ];

@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::policy::Override;
+use crate::rate::Rate;
 
 pub(super) struct Change {
     pub(super) tenant: String,
@@ -22,6 +23,8 @@ struct Setting {
     max_in_flight: Value,
     expires_in_seconds: Value,
     evict_queued: Value,
+    request_rate: Value,
+    cost_rate: Value,
 }
 
 #[derive(Default, Deserialize)]
@@ -32,15 +35,32 @@ struct Removal {
 
 impl Change {
     pub(super) fn setting(body: &[u8]) -> Result<Self, String> {
-        let Setting { tenant, max_in_flight, expires_in_seconds, evict_queued } = parse(body)?;
+        let Setting {
+            tenant,
+            max_in_flight,
+            expires_in_seconds,
+            evict_queued,
+            request_rate,
+            cost_rate,
+        } = parse(body)?;
         let tenant = tenant_of(&tenant)?;
-        let cap = field(
-            "max_in_flight",
-            &max_in_flight,
-            "a whole number; 0 blocks the tenant",
-            |value| u32::try_from(value.as_u64()?).ok(),
-        )?;
-        let mut order = Override::throttle(cap as usize);
+        let rate = |name, value: &Value| {
+            (!value.is_null())
+                .then(|| field(name, value, Rate::ALLOWED, |value| value.as_str()?.parse().ok()))
+                .transpose()
+        };
+        let (request_rate, cost_rate) =
+            (rate("request_rate", &request_rate)?, rate("cost_rate", &cost_rate)?);
+        let mut order = Override { request_rate, cost_rate, ..Override::unlimited() };
+        if !max_in_flight.is_null() || request_rate.or(cost_rate).is_none() {
+            let read = |value: &Value| u32::try_from(value.as_u64()?).ok();
+            order.max_in_flight = field(
+                "max_in_flight",
+                &max_in_flight,
+                "a whole number; 0 blocks the tenant",
+                read,
+            )?;
+        }
         if !expires_in_seconds.is_null() {
             let read = |value: &Value| {
                 Duration::try_from_secs_f64(value.as_f64()?).ok().filter(|time| !time.is_zero())

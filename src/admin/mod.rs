@@ -34,7 +34,7 @@ type Authorize = dyn Fn(&Parts) -> Option<String> + Send + Sync;
 /// | Method | Body | Effect |
 /// |---|---|---|
 /// | `GET` | | None |
-/// | `POST` | `{"tenant": "acme", "max_in_flight": 2}` | Throttles the tenant, or with 0 blocks it. `expires_in_seconds` and `evict_queued` are optional |
+/// | `POST` | `{"tenant": "acme", "max_in_flight": 2}` | Throttles the tenant, or with 0 blocks it. `expires_in_seconds` and `evict_queued` are optional. A `request_rate` or `cost_rate`, such as `"10/s"`, may go with the cap or replace it |
 /// | `DELETE` | `{"tenant": "acme"}` | Lifts its override, if it has one |
 ///
 /// Each answers with `{"overrides": [...]}`. A request that is not authorised, or that a browser sends for

@@ -72,6 +72,10 @@ impl LatencyRecorder {
         self.running.get(id).is_some()
     }
 
+    pub(super) fn grant(&self, id: RequestId) -> Option<Grant> {
+        self.running.get(id).copied()
+    }
+
     pub(super) fn origin(&self) -> Duration {
         self.origin
     }
@@ -90,7 +94,7 @@ impl LatencyRecorder {
 
     #[inline(never)]
     fn record(&mut self, grant: Grant, ending: Ending, now: Time) -> Duration {
-        let (Grant { at, waited_seconds: waited, kind, in_flight, was_full }, timings) =
+        let (Grant { at, waited_seconds: waited, kind, in_flight, was_full, .. }, timings) =
             (grant, &mut self.timings);
         let latency = now.since(at);
         if ending == Ending::Responded {

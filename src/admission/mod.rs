@@ -165,7 +165,8 @@ impl Admission {
     ///
     /// # Errors
     ///
-    /// [`Reason::QueueFull`] if the request would have to wait; otherwise as [`acquire`](Self::acquire).
+    /// [`Reason::QueueFull`] if the request would have to wait for a slot, and [`Reason::RateLimited`] if for
+    /// a rate; otherwise as [`acquire`](Self::acquire).
     pub fn try_acquire(&self, ticket: Ticket) -> Result<Permit, Rejection> {
         let Some((partition, refused)) = self.route(&ticket) else { return Ok(Permit::exempt()) };
         if let Some(reason) = refused {
@@ -325,6 +326,13 @@ impl Admission {
     #[cfg(feature = "admin")]
     pub(crate) fn overrides(&self) -> Vec<OverrideSnapshot> {
         snapshot::overrides(&self.shared.routes.table(), &self.shared.registry)
+    }
+
+    /// The state of the rates of a rejected request's tenant.
+    #[cfg(feature = "http")]
+    pub(crate) fn quotas(&self, rejection: &Rejection) -> Vec<crate::scheduler::Quota> {
+        let (partition, _) = self.shared.routes.find(Some(&rejection.partition));
+        partition.operate(|state, _| state.scheduler.quotas_of_tenant(&rejection.tenant))
     }
 
     /// The slots in flight and the requests waiting, in the declared partitions.

@@ -11,7 +11,7 @@ use super::request::{Phase, Progress, RequestHandle};
 use super::state::State;
 use crate::adaptive::Ending;
 use crate::rejection::Rejection;
-use crate::scheduler::{Admitted, Events, Outcome, RequestId, RequestRef, Wait};
+use crate::scheduler::{Admitted, Events, Outcome, RequestId, RequestRef, Scope, Wait};
 use crate::ticket::Class;
 
 /// The right to run one request. Dropping it frees the slot.
@@ -263,7 +263,7 @@ impl Meter {
     /// As [`Permit::settle`], but the slot stays held. `cost` is the total, metered cost included.
     pub fn settle(&self, cost: u64) {
         self.report(|state, id, events| {
-            state.scheduler.conclude(id, Outcome::Settled(cost), events)
+            state.scheduler.conclude_early(id, Outcome::Settled(cost), events)
         });
     }
 
@@ -271,7 +271,7 @@ impl Meter {
     pub fn refund(&self) {
         self.report(|state, id, events| {
             state.end_latency(id, Ending::Void);
-            state.scheduler.conclude(id, Outcome::Refunded, events);
+            state.scheduler.conclude_early(id, Outcome::Refunded, events);
         });
     }
 
@@ -282,6 +282,37 @@ impl Meter {
     /// and before any refund; and only for faults that a tenant cannot cause on purpose.
     pub fn overloaded(&self) {
         self.report(|state, id, _| state.end_latency(id, Ending::Overloaded));
+    }
+
+    /// Says that an upstream refused this request for its rate. The request is refunded.
+    ///
+    /// With a `pause`, the partition starts nothing for that long, and for five minutes at most. Under
+    /// [`adaptive`](crate::PolicyBuilder::adaptive) it also learns the upstream's pace, with or without a pause.
+    /// Call it before the response's first frame, and only for refusals that concern all tenants.
+    pub fn rate_limited(&self, pause: Option<Duration>) {
+        self.report_refusal(Scope::Partition, pause);
+    }
+
+    /// As [`rate_limited`](Self::rate_limited), for an upstream with a key for each tenant. Only this
+    /// request's tenant is paused, and no pace is learned.
+    pub fn tenant_rate_limited(&self, pause: Option<Duration>) {
+        self.report_refusal(Scope::Tenant, pause);
+    }
+
+    pub(crate) fn report_refusal(&self, scope: Scope, pause: Option<Duration>) {
+        self.report(|state, id, events| {
+            let grant = state.latency.grant(id);
+            state.end_latency(id, Ending::Void);
+            state.scheduler.rate_limited(id, scope, pause, grant, events);
+        });
+    }
+
+    /// The state of its tenant's rates.
+    #[cfg(feature = "http")]
+    pub(crate) fn quotas(&self) -> Vec<crate::scheduler::Quota> {
+        let mut quotas = Vec::new();
+        self.report(|state, id, _| quotas = state.scheduler.quotas_of_request(id));
+        quotas
     }
 
     /// Keeps the slot until the guard is dropped too, for work that outlives its request: a

@@ -139,6 +139,8 @@ fn close(partition: &Partition) {
 fn apply_override(partition: &Partition, tenant: &Name, in_force: Option<OverrideInForce>) {
     let throttle = in_force.map(|OverrideInForce { order, expiry }| Throttle {
         max_in_flight: order.max_in_flight,
+        request_rate: order.request_rate,
+        cost_rate: order.cost_rate,
         expiry: expiry.map_or(Time::NEVER, |expiry| partition.time_at(expiry)),
     });
     let eviction = in_force.filter(|in_force| in_force.order.evict_queued).map(|in_force| {

@@ -11,7 +11,16 @@ use pin_project_lite::pin_project;
 use tower::BoxError;
 
 use super::ResponseKind;
+use super::pushback::report_pushback;
 use crate::admission::{Permit, Progress};
+use crate::scheduler::Scope;
+
+/// What a gRPC status in the trailers is read for.
+#[derive(Clone, Copy, Default)]
+pub(super) struct TrailerUse {
+    pub(super) classifies: bool,
+    pub(super) pushback: Option<Scope>,
+}
 
 pin_project! {
     /// The response body of [`HttpAdmission`](super::HttpAdmission): the inner service's, passed
@@ -26,15 +35,19 @@ pin_project! {
 pin_project! {
     #[project = KindProjection]
     enum Kind<B> {
-        Inner { #[pin] body: B, permit: Option<Permit>, has_waker: bool, reads_trailers: bool },
+        Inner { #[pin] body: B, permit: Option<Permit>, has_waker: bool, trailer_use: TrailerUse },
         Fixed { data: Bytes },
     }
 }
 
 impl<B> ResponseBody<B> {
-    /// `reads_trailers` says to classify the response by a gRPC status in its trailers.
-    pub(crate) fn inner(body: B, permit: Option<Permit>, reads_trailers: bool) -> Self {
-        Self { kind: Kind::Inner { body, permit, has_waker: false, reads_trailers } }
+    pub(super) fn inner(body: B, permit: Option<Permit>, trailer_use: TrailerUse) -> Self {
+        Self { kind: Kind::Inner { body, permit, has_waker: false, trailer_use } }
+    }
+
+    #[cfg(feature = "llm")]
+    pub(crate) fn unheld(body: B) -> Self {
+        Self::inner(body, None, TrailerUse::default())
     }
 
     pub(crate) fn fixed(data: Bytes) -> Self {
@@ -59,7 +72,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let mut kind = self.project().kind;
         match kind.as_mut().project() {
-            KindProjection::Inner { mut body, permit, has_waker, reads_trailers } => {
+            KindProjection::Inner { mut body, permit, has_waker, trailer_use } => {
                 let poll = body.as_mut().poll_frame(cx);
                 // A consumer need not poll again after trailers, or once `is_end_stream` is true.
                 let goes_on = matches!(&poll, Poll::Ready(Some(Ok(frame))) if frame.is_data())
@@ -83,9 +96,12 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
                 let frame = ready!(poll);
                 if let Some(mut ended) = permit.take_if(|_| !goes_on) {
                     let trailers = frame.iter().flatten().find_map(Frame::trailers_ref);
+                    if let Some((scope, trailers)) = trailer_use.pushback.zip(trailers) {
+                        report_pushback(&ended, scope, StatusCode::OK, trailers);
+                    }
                     let kind = trailers.map(|trailers| ResponseKind::of(StatusCode::OK, trailers));
                     if let Some(ending) =
-                        kind.and_then(ResponseKind::ending).filter(|_| *reads_trailers)
+                        kind.and_then(ResponseKind::ending).filter(|_| trailer_use.classifies)
                     {
                         ended.classify(ending, true);
                     }

@@ -11,12 +11,15 @@ use http_body::Body;
 use pin_project_lite::pin_project;
 use tower::Service;
 
+use super::body::TrailerUse;
 use super::grpc::Grpc;
 use super::layer::Options;
+use super::pushback::report_pushback;
 use super::{Refund, ResponseBody, ResponseKind, problem};
-use crate::admission::Progress;
+use crate::admission::{Admission, Progress};
 use crate::layer::{Call, Failure, OnResult, Served};
 use crate::rejection::Rejection;
+use crate::scheduler::Quota;
 
 pin_project! {
     /// The response future of [`HttpAdmission`](super::HttpAdmission).
@@ -62,16 +65,22 @@ where
         }));
         Poll::Ready(match result {
             Ok(Served { mut response, permit }) => {
+                let pushback = options.and_then(|options| options.pushback);
+                if let Some(scope) = pushback {
+                    report_pushback(permit, scope, response.status(), response.headers());
+                }
                 if take_refund_marker(&mut response, options) {
                     permit.meter().refund();
                 }
+                add_quotas(&mut response, options, |_| permit.meter().quotas());
                 add_server_timing(&mut response, options, || permit.waited());
                 let rule = options.and_then(|options| options.classifier.as_deref());
                 let kind = rule.unwrap_or(&ResponseKind::of)(response.status(), response.headers());
                 if let Some(ending) = kind.ending() {
                     permit.classify(ending, rule.is_none());
                 }
-                let reads_trailers = this.grpc.is_some() && rule.is_none();
+                let trailers =
+                    TrailerUse { classifies: this.grpc.is_some() && rule.is_none(), pushback };
                 let keep_slot = !*this.release_at_head && !response.body().is_end_stream();
                 let permit = if keep_slot {
                     permit.advance(Progress::Head);
@@ -80,7 +89,7 @@ where
                     permit.finish();
                     None
                 };
-                Ok(response.map(|body| ResponseBody::inner(body, permit, reads_trailers)))
+                Ok(response.map(|body| ResponseBody::inner(body, permit, trailers)))
             }
             Err(Failure::Rejected(rejection)) => Ok(reject(*rejection, this.grpc.take(), options)),
             Err(Failure::Inner(error)) => Err(error),
@@ -109,6 +118,18 @@ fn add_server_timing<B>(
     }
 }
 
+#[inline]
+fn add_quotas<B>(
+    response: &mut Response<B>,
+    options: Option<&Options>,
+    read: impl FnOnce(&Admission) -> Vec<Quota>,
+) {
+    if let Some((admission, writers)) = options.and_then(|options| options.quotas.as_ref()) {
+        let quotas = read(admission);
+        writers.iter().for_each(|write| write(&quotas, response.headers_mut()));
+    }
+}
+
 fn reject<B>(
     rejection: Rejection,
     grpc: Option<Grpc>,
@@ -119,6 +140,7 @@ fn reject<B>(
         (None, Some(respond)) => respond(&rejection, problem::response(&rejection)),
         (None, None) => problem::response(&rejection),
     };
+    add_quotas(&mut response, options, |admission| admission.quotas(&rejection));
     add_server_timing(&mut response, options, || rejection.waited());
     response.extensions_mut().insert(rejection);
     response.map(ResponseBody::fixed)

@@ -54,7 +54,10 @@ impl Grpc {
     pub(super) fn response(self, rejection: &Rejection) -> Response<Bytes> {
         let reason = rejection.reason();
         let status = match reason {
-            Reason::TenantQueueFull | Reason::QueueFull | Reason::Displaced => RESOURCE_EXHAUSTED,
+            Reason::TenantQueueFull
+            | Reason::QueueFull
+            | Reason::Displaced
+            | Reason::RateLimited => RESOURCE_EXHAUSTED,
             Reason::TimedOut
                 if self.deadline.is_some_and(|deadline| deadline <= Instant::now()) =>
             {
@@ -70,7 +73,8 @@ impl Grpc {
         headers.insert("grpc-status", status.into());
         headers.insert("grpc-message", HeaderValue::from_static(reason.as_str()));
         if reason.is_retryable() {
-            headers.insert("grpc-retry-pushback-ms", rejection.verdict.retry_after_millis.into());
+            let millis = i32::try_from(rejection.verdict.retry_after_millis).unwrap_or(i32::MAX);
+            headers.insert("grpc-retry-pushback-ms", millis.into());
         }
         response
     }

@@ -7,10 +7,12 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, Response, StatusCode};
 use tower_layer::Layer;
 
+use super::quota::{self, WriteQuotas};
 use super::{HttpAdmission, ResponseKind};
-use crate::admission::Meter;
+use crate::admission::{Admission, Meter};
 use crate::layer::FairAdmissionLayer;
 use crate::rejection::Rejection;
+use crate::scheduler::Scope;
 
 impl<E: Clone, H: Clone> FairAdmissionLayer<E, H> {
     /// The form of this layer for axum, tonic and hyper. Needs the `http` feature.
@@ -27,7 +29,7 @@ impl<E: Clone, H: Clone> FairAdmissionLayer<E, H> {
 ///
 /// | [`Reason`](crate::Reason) | HTTP | gRPC |
 /// |---|---|---|
-/// | `TenantQueueFull`, `QueueFull`, `Displaced` | 429 | `RESOURCE_EXHAUSTED` |
+/// | `TenantQueueFull`, `QueueFull`, `Displaced`, `RateLimited` | 429 | `RESOURCE_EXHAUSTED` |
 /// | `TimedOut` | 503 | `UNAVAILABLE`, or `DEADLINE_EXCEEDED` after the client's `grpc-timeout` |
 /// | `Closed`, `Preempted` | 503 | `UNAVAILABLE` |
 /// | `Refused`, `Blocked` | 403 | `PERMISSION_DENIED` |
@@ -69,6 +71,9 @@ pub(super) struct Options {
     pub(super) refund_header: Option<HeaderName>,
     pub(super) responder: Option<Arc<Responder>>,
     pub(super) server_timing: bool,
+    pub(super) pushback: Option<Scope>,
+    /// The admission is there to look up the rates of a rejected request's tenant.
+    pub(super) quotas: Option<(Admission, Vec<WriteQuotas>)>,
 }
 
 impl<E> HttpAdmissionLayer<E> {
@@ -151,6 +156,38 @@ impl<E, H> HttpAdmissionLayer<E, H> {
     /// milliseconds. Browsers show it in their developer tools. It also tells clients how busy you are.
     pub fn server_timing(mut self) -> Self {
         self.options().server_timing = true;
+        self
+    }
+
+    /// Adds the state of the tenant's [rates](crate::Rate) to each response, in the form of the IETF draft:
+    ///
+    /// ```text
+    /// RateLimit-Policy: "requests";q=600;w=60
+    /// RateLimit: "requests";r=14;t=59
+    /// ```
+    ///
+    /// `r` is what is left, and `t` the seconds until the bucket is full. A cost rate is called `cost`.
+    pub fn rate_limit_headers(self) -> Self {
+        self.write_quotas(quota::write)
+    }
+
+    pub(crate) fn write_quotas(mut self, write: WriteQuotas) -> Self {
+        let admission = self.layer.admission.clone();
+        self.options().quotas.get_or_insert((admission, Vec::new())).1.push(write);
+        self
+    }
+
+    /// For a layer around an outgoing client whose tenants share one upstream account. Each
+    /// [`Pushback`](crate::Pushback) in a response or its trailers is reported to [`Meter::rate_limited`].
+    /// The response goes on to the caller, who may retry.
+    pub fn follow_pushback(mut self) -> Self {
+        self.options().pushback = Some(Scope::Partition);
+        self
+    }
+
+    /// As [`follow_pushback`](Self::follow_pushback), but reports to [`Meter::tenant_rate_limited`].
+    pub fn follow_pushback_per_tenant(mut self) -> Self {
+        self.options().pushback = Some(Scope::Tenant);
         self
     }
 

@@ -9,6 +9,8 @@ mod future;
 mod grpc;
 mod layer;
 mod problem;
+mod pushback;
+mod quota;
 mod service;
 
 pub use self::address::AddressExtractor;
@@ -17,4 +19,5 @@ pub use self::classify::ResponseKind;
 pub use self::extract::{ExtensionExtractor, HeaderExtractor};
 pub use self::future::HttpResponseFuture;
 pub use self::layer::{HttpAdmissionLayer, Refund};
+pub use self::pushback::Pushback;
 pub use self::service::HttpAdmission;

@@ -10,7 +10,7 @@ use crate::rejection::{Reason, Rejection};
 pub(super) fn response(rejection: &Rejection) -> Response<Bytes> {
     let reason = rejection.reason();
     let status = match reason {
-        Reason::TenantQueueFull | Reason::QueueFull | Reason::Displaced => {
+        Reason::TenantQueueFull | Reason::QueueFull | Reason::Displaced | Reason::RateLimited => {
             StatusCode::TOO_MANY_REQUESTS
         }
         // Not 408, which blames the client and makes some browsers repeat the request at once.

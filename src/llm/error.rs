@@ -64,7 +64,7 @@ fn reshape(
     mut response: Response<Bytes>,
     code: &str,
     message: &str,
-    retry_after_millis: Option<u16>,
+    retry_after_millis: Option<u32>,
 ) -> Response<Bytes> {
     let kind = match response.status() {
         StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",

@@ -24,6 +24,7 @@ mod cost;
 mod error;
 mod estimate;
 mod meter;
+mod quota;
 
 pub use self::cost::Estimate;
 pub use self::error::openai_rejection;

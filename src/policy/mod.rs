@@ -26,6 +26,7 @@ pub use tenant::TenantPolicy;
 pub(crate) use tenant::TenantRules;
 
 use crate::name::Name;
+use crate::rate::RateSet;
 use crate::weight::Weight;
 
 /// What tenants share fairly.
@@ -120,4 +121,14 @@ impl Rules {
 
 fn valid_weight(field: impl fmt::Display, value: f64) -> Result<Weight, PolicyError> {
     Weight::checked(value).ok_or_else(|| PolicyError::new(field, value, Weight::ALLOWED))
+}
+
+/// `prefix` starts the path of each field.
+fn validate_rates(prefix: &str, rates: &RateSet) -> Result<(), PolicyError> {
+    for (field, rates) in [("request_rate", &rates.requests), ("cost_rate", &rates.cost)] {
+        if let Some(rate) = rates.iter().find(|rate| !rate.is_valid()) {
+            return Err(PolicyError::new(format!("{prefix}{field}"), rate, crate::Rate::ALLOWED));
+        }
+    }
+    Ok(())
 }

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use super::PolicyError;
 use super::setters::settings_methods;
+use super::{PolicyError, validate_rates};
+use crate::rate::{Rate, RateSet};
 use crate::ticket::{Class, PerClass};
 
 /// The ceiling of a partition while the feed has none for it: the entry has expired or is
@@ -77,6 +78,8 @@ pub(super) struct Settings {
     pub(super) deadline_aware: Option<bool>,
     pub(super) yield_before_call: Option<bool>,
     pub(super) share_profiles: Option<bool>,
+    pub(super) request_rate: Vec<Rate>,
+    pub(super) cost_rate: Vec<Rate>,
     /// Whether the defaults are those of `Policy::auto`.
     pub(super) is_auto: bool,
 }
@@ -104,14 +107,15 @@ pub(crate) struct Limits {
     pub(crate) deadline_aware: bool,
     pub(crate) yield_before_call: bool,
     pub(crate) share_profiles: bool,
+    pub(crate) rates: RateSet,
 }
 
 impl Limits {
-    #[inline]
     pub(crate) fn may_preempt(&self, class: Class) -> bool {
         self.preemption.is_some_and(|least| class >= least)
     }
 
+    #[inline]
     pub(crate) fn has_idle_timeout(&self) -> bool {
         self.idle_timeout != Duration::MAX
     }
@@ -149,7 +153,10 @@ impl Settings {
                 ));
             }
         }
-        Ok(())
+        validate_rates(
+            prefix,
+            &RateSet { requests: self.request_rate.clone(), cost: self.cost_rate.clone() },
+        )
     }
 
     pub(super) fn inherit(&self, base: &Self, prefix: &str) -> Result<Limits, PolicyError> {
@@ -168,7 +175,15 @@ impl Settings {
         let observe = self.observe.or(base.observe).unwrap_or(false);
         let is_auto = self.is_auto || base.is_auto;
         let adaptive = self.adaptive.or(base.adaptive).unwrap_or(is_auto);
-        let capacity = self.capacity.or(base.capacity).or(adaptive.then_some(usize::MAX));
+        let either = |own: &[Rate], base: &[Rate]| if own.is_empty() { base } else { own }.to_vec();
+        let rates = RateSet {
+            requests: either(&self.request_rate, &base.request_rate),
+            cost: either(&self.cost_rate, &base.cost_rate),
+        };
+        let capacity = self
+            .capacity
+            .or(base.capacity)
+            .or((adaptive || !rates.is_empty()).then_some(usize::MAX));
         Ok(Limits {
             capacity: capacity.ok_or_else(no_capacity)?,
             queue_budget: self.queue_budget.or(base.queue_budget).unwrap_or(1024),
@@ -203,6 +218,7 @@ impl Settings {
                 .or(base.idle_timeout)
                 .filter(|_| !observe)
                 .unwrap_or(Duration::MAX),
+            rates,
             observe,
             adaptive,
             deadline_aware: self.deadline_aware.or(base.deadline_aware).unwrap_or(is_auto),

@@ -116,6 +116,20 @@ macro_rules! settings_methods {
             self
         }
 
+        /// Limits how many requests a partition starts, for all tenants together. The rate is shared by
+        /// class and weight, as slots are. Each call adds a rate, and all of them apply. The capacity may
+        /// then be left out.
+        pub fn request_rate(mut self, rate: crate::Rate) -> Self {
+            self.settings.request_rate.push(rate);
+            self
+        }
+
+        /// As [`request_rate`](Self::request_rate), for the [cost](crate::Ticket::cost) of the requests.
+        pub fn cost_rate(mut self, rate: crate::Rate) -> Self {
+            self.settings.cost_rate.push(rate);
+            self
+        }
+
         /// Sets whether to admit everything at once, and only count what would have waited or been
         /// refused. For trying a policy on real traffic. Default: `false`.
         pub fn observe(mut self, observe: bool) -> Self {

@@ -1,13 +1,14 @@
 //! The settings of one tenant.
 
-use super::{Declared, PolicyError, valid_weight};
+use super::{Declared, PolicyError, valid_weight, validate_rates};
 use crate::name::Name;
+use crate::rate::{Rate, RateSet};
 use crate::ticket::Class;
 use crate::weight::Weight;
 
 /// The settings of a named tenant, of each tenant in a [tier](super::PolicyBuilder::tier), or of
-/// [everyone](super::PolicyBuilder::default_tenant). For each term, the first of those three that
-/// sets it decides. Caps count in each partition separately.
+/// [everyone](super::PolicyBuilder::default_tenant). For each setting, the first of those three that
+/// sets it decides. Caps and rates count in each partition separately.
 ///
 /// ```
 /// use tower_fair_admission::{Class, Policy, TenantPolicy};
@@ -37,10 +38,12 @@ pub(crate) struct TenantRules {
     pub(crate) max_queued: Option<usize>,
     pub(crate) max_class: Option<Class>,
     pub(crate) blocked: Option<bool>,
+    pub(crate) rates: RateSet,
+    pub(crate) reject_over_rate: Option<bool>,
 }
 
 impl TenantPolicy {
-    /// TenantRules that set nothing.
+    /// A policy that sets nothing.
     pub fn new() -> Self {
         Self::default()
     }
@@ -82,12 +85,37 @@ impl TenantPolicy {
         self
     }
 
+    /// Limits how many requests the tenant starts. Each call adds a rate, and all of them apply.
+    ///
+    /// A tenant over its rate waits in its own queue, and delays nobody. A request that could not start
+    /// before its timeout is rejected at once, with [`RateLimited`](crate::Reason::RateLimited).
+    pub fn request_rate(mut self, rate: Rate) -> Self {
+        self.rules.rates.requests.push(rate);
+        self
+    }
+
+    /// As [`request_rate`](Self::request_rate), for the [cost](crate::Ticket::cost) of its requests.
+    ///
+    /// The ticket's cost is taken at dispatch, and corrected by metering and settlement, which may leave a
+    /// debt. A request that is larger than the burst runs when the bucket is full.
+    pub fn cost_rate(mut self, rate: Rate) -> Self {
+        self.rules.rates.cost.push(rate);
+        self
+    }
+
+    /// Sets whether a request over the tenant's rates is rejected at once, instead of waiting. Default: `false`.
+    pub fn reject_over_rate(mut self, reject: bool) -> Self {
+        self.rules.reject_over_rate = Some(reject);
+        self
+    }
+
     pub(super) fn validate(
         &self,
         path: &str,
         groups: &Declared<Weight>,
     ) -> Result<TenantRules, PolicyError> {
         let rules = &self.rules;
+        validate_rates(&format!("{path}."), &rules.rates)?;
         if let Some(group) = rules.group.as_ref().filter(|group| groups.get(group).is_none()) {
             return Err(PolicyError::new(
                 format!("{path}.group"),

@@ -14,11 +14,16 @@ pub(crate) struct Time(u64);
 impl Time {
     pub(crate) const ZERO: Self = Self(0);
     pub(crate) const NEVER: Self = Self(u64::MAX);
+    pub(super) const LAST_BEFORE_NEVER: Self = Self(u64::MAX - 1);
 
     #[inline]
     pub(crate) fn plus(self, duration: Duration) -> Self {
         let whole = duration.as_secs().saturating_mul(1_000_000_000);
         Self(self.0.saturating_add(whole).saturating_add(duration.subsec_nanos().into()))
+    }
+
+    pub(super) fn minus(self, duration: Duration) -> Self {
+        Self(self.0.saturating_sub(Self::ZERO.plus(duration).0))
     }
 
     /// The earliest time after this one.

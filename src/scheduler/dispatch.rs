@@ -37,6 +37,9 @@ impl Dispatch<'_> {
     /// that the ordinary order decides, or many small tenants would take every slot.
     #[inline]
     pub(super) fn next(&mut self) -> Option<Choice> {
+        if self.slots.is_full() && !self.limits.observe {
+            return None;
+        }
         let claim = if self.slots.has_headroom() { self.claim_to_headroom() } else { None };
         let least = if claim.is_some() { Access::Headroom } else { Access::Open };
         let ordinary = self.in_order(least)?;
@@ -97,9 +100,20 @@ impl Dispatch<'_> {
         self.preemption_for(for_class)
     }
 
+    /// As `preemption`, with the request that it is for. That may be one that slots are `kept` for.
+    pub(super) fn preemption_beside(
+        &mut self,
+        kept: Option<Choice>,
+    ) -> Option<(Choice, Preemption)> {
+        let Some(preemption @ Preemption { for_class: class, .. }) = self.preemption() else {
+            return kept.zip(self.preemption_for(kept?.class));
+        };
+        Some((Choice { class, offer: self.queue.offer(class)?, turn: Turn::Ordinary }, preemption))
+    }
+
     /// The victim is of the lowest class that has one to spare. No work is thrown away for a
     /// tentative ceiling.
-    pub(super) fn preemption_for(&mut self, for_class: Class) -> Option<Preemption> {
+    fn preemption_for(&mut self, for_class: Class) -> Option<Preemption> {
         if !self.limits.may_preempt(for_class) || self.slots.is_tentative() {
             return None;
         }

@@ -181,6 +181,12 @@ pub(crate) enum Kind {
     Observed {
         blocked: bool,
     },
+    /// A rate, its tenant's or else its partition's, kept a new request from starting at once.
+    OverRate {
+        is_tenants: bool,
+    },
+    /// An upstream refused the request for its rate.
+    UpstreamRefusal,
     /// The ticket named a tier that the policy does not declare.
     UnknownTier,
     /// It comes with the rejection of a request that could not have been answered in time.

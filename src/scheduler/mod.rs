@@ -13,6 +13,7 @@ mod ids;
 mod model;
 mod patience;
 mod queue;
+mod rates;
 mod report;
 mod requests;
 mod retry;
@@ -35,6 +36,8 @@ pub(crate) use self::ids::RequestId;
 use self::ids::{LaneId, TenantId};
 use self::patience::Latency;
 use self::queue::{Allotment, Exposure, NewEntry, Queue, TenantFlows};
+pub(crate) use self::rates::Quota;
+use self::rates::{Demand, LONGEST_PAUSE, Rates, Refusal};
 pub(crate) use self::report::{GroupReport, Occupancy, TenantReport};
 use self::report::{ShedDemand, describe};
 use self::requests::{
@@ -76,6 +79,7 @@ pub(crate) struct Grant {
     pub(crate) in_flight: u32,
     /// Whether the ceiling was reached.
     pub(crate) was_full: bool,
+    serial: u64,
 }
 
 /// Where a ticket belongs. Working it out adds nothing to any table, so a rejection leaves no trace.
@@ -87,6 +91,13 @@ struct Arrival<'a> {
     /// Whether the tenant's record already has this config.
     is_unchanged: bool,
     lane: LaneId,
+}
+
+/// Whose requests an upstream has a limit for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Scope {
+    Partition,
+    Tenant,
 }
 
 /// How far a new policy has been applied.
@@ -108,6 +119,7 @@ pub(crate) struct Scheduler {
     requests: Requests,
     queue: Queue,
     wide: WideRequests,
+    rates: Rates,
     rejections: FrequentTenants,
     observations: Observations,
     shed: ShedDemand,
@@ -132,6 +144,7 @@ impl Scheduler {
             requests: Requests::new(),
             queue,
             wide: WideRequests::default(),
+            rates: Rates::new(&limits, seed),
             rejections: FrequentTenants::default(),
             observations: Observations::default(),
             shed: ShedDemand::default(),
@@ -168,7 +181,7 @@ impl Scheduler {
             return Time::ZERO;
         }
         let housekeeping = self.config.next_override_expiry().min(self.tenants.next_sweep());
-        self.requests.next_deadline().min(housekeeping)
+        self.requests.next_deadline().min(housekeeping).min(self.rates.next_wake())
     }
 
     #[inline]
@@ -186,6 +199,15 @@ impl Scheduler {
         if self.tenants.next_sweep() <= now && !self.forget_step() {
             self.tenants.schedule_sweep(now);
         }
+        if self.rates.next_wake() <= now {
+            for _ in 0..BATCH {
+                let Some(tenant) = self.rates.due(now) else { break };
+                self.review_rates(tenant, None);
+            }
+            // Before any expiry, since tokens may arrive just at a request's deadline.
+            self.rates.hold_until(None);
+            self.dispatch(out);
+        }
         self.expire(out);
     }
 
@@ -199,6 +221,9 @@ impl Scheduler {
                     self.requests.clear_deadline(id)
                 }
                 Stage::Running(_) => self.revoke(id, Reason::Idle, Outcome::Unsettled, out),
+                Stage::Waiting if self.tenants[self.requests[id].tenant].is_over_rate => {
+                    self.reject(id, Reason::RateLimited, out)
+                }
                 Stage::Waiting if self.requests[id].has_short_wait => self.reject_early(id, out),
                 _ => self.reject(id, Reason::TimedOut, out),
             }
@@ -223,7 +248,7 @@ impl Scheduler {
         out: &mut Events,
     ) -> Result<RequestRef, Verdict> {
         let arrival = self.identify(ticket, out);
-        match self.screen(&arrival, out)? {
+        match self.screen(&arrival, true, out)? {
             Access::Open => Ok(self.start_in_turn(&arrival, out)),
             Access::Headroom => Ok(self.contend(&arrival, true, out)),
             Access::None => self.wait(&arrival, out),
@@ -237,7 +262,7 @@ impl Scheduler {
         out: &mut Events,
     ) -> Result<RequestRef, Verdict> {
         let arrival = self.identify(ticket, out);
-        let request = match self.screen(&arrival, out)? {
+        let request = match self.screen(&arrival, false, out)? {
             Access::Open => return Ok(self.start_in_turn(&arrival, out)),
             Access::Headroom => self.contend(&arrival, false, out),
             Access::None => return Err(self.reject_arrival(&arrival, Reason::QueueFull, out)),
@@ -264,8 +289,8 @@ impl Scheduler {
     #[inline]
     fn identify<'a>(&mut self, ticket: &'a Ticket, out: &mut Events) -> Arrival<'a> {
         let hash = self.tenants.hash(&ticket.tenant);
-        let tenant = self.tenants.find(hash, &ticket.tenant);
-        let (config, is_unchanged) = match tenant.map(|id| &self.tenants[id].config) {
+        let mut tenant = self.tenants.find(hash, &ticket.tenant);
+        let (config, mut is_unchanged) = match tenant.map(|id| &self.tenants[id].config) {
             Some(known) if self.config.matches(known, ticket) => (*known, true),
             known => {
                 let Resolved { config, has_unknown_tier } = self.config.resolve(ticket, known, out);
@@ -275,6 +300,9 @@ impl Scheduler {
                 (config, known == Some(&config))
             }
         };
+        if tenant.is_none() && self.rates.remembers(&ticket.tenant) {
+            (tenant, is_unchanged) = (Some(self.add_tenant(hash, &ticket.tenant, config)), true);
+        }
         let lane = self.queue.lane(self.config.profile(ticket), ticket.class.min(config.max_class));
         Arrival { ticket, hash, tenant, config, is_unchanged, lane }
     }
@@ -282,19 +310,32 @@ impl Scheduler {
     /// Which slots the request may take, unless it may not even wait. `Headroom` means that it has
     /// to compete for one with the requests that wait.
     #[inline]
-    fn screen(&mut self, arrival: &Arrival, out: &mut Events) -> Result<Access, Verdict> {
+    fn screen(
+        &mut self,
+        arrival: &Arrival,
+        may_wait: bool,
+        out: &mut Events,
+    ) -> Result<Access, Verdict> {
         let is_ordinary = arrival.is_unchanged
             && arrival.ticket.slots == 1
-            && !(self.closed || arrival.config.blocked || self.is_mid_dispatch);
+            && !(self.closed
+                || arrival.config.blocked
+                || self.is_mid_dispatch
+                || self.rates.is_in_use());
         if is_ordinary && self.access(arrival) == Access::Open {
             return Ok(Access::Open);
         }
-        self.screen_fully(arrival, out)
+        self.screen_fully(arrival, may_wait, out)
     }
 
     #[inline(never)]
-    fn screen_fully(&mut self, arrival: &Arrival, out: &mut Events) -> Result<Access, Verdict> {
-        let (observe, blocked) = (self.limits().observe, arrival.config.blocked);
+    fn screen_fully(
+        &mut self,
+        arrival: &Arrival,
+        may_wait: bool,
+        out: &mut Events,
+    ) -> Result<Access, Verdict> {
+        let (observe, mut blocked) = (self.limits().observe, arrival.config.blocked);
         if self.closed || (blocked && !observe) {
             let reason = if self.closed { Reason::Closed } else { Reason::Blocked };
             return Err(self.reject_arrival(arrival, reason, out));
@@ -307,12 +348,25 @@ impl Scheduler {
             self.set_tenant_config(id, arrival.config.with_weight_of(&self.tenants[id].config));
             self.dispatch(out);
         }
-        if self.requests.oldest_deferred().is_some() && self.access(arrival) == Access::None {
+        let is_over_rate =
+            match self.rates.is_in_use().then(|| self.screen_rates(arrival, may_wait, out)) {
+                Some(Err(wait)) if !observe => {
+                    let verdict = self.reject_arrival(arrival, Reason::RateLimited, out);
+                    return Err(retry::exactly(verdict.reason, verdict.class, wait));
+                }
+                outcome => {
+                    blocked |= matches!(outcome, Some(Err(_)));
+                    outcome == Some(Ok(true))
+                }
+            };
+        if self.requests.oldest_deferred().is_some()
+            && (is_over_rate || self.access(arrival) == Access::None)
+        {
             // A grant that nobody has collected may be holding the slot.
             self.enter_deferred();
             self.expire(out);
         }
-        let access = self.access(arrival);
+        let access = if is_over_rate { Access::None } else { self.access(arrival) };
         if observe && (blocked || access == Access::None) {
             self.observations.count(
                 blocked,
@@ -329,6 +383,56 @@ impl Scheduler {
             Access::Headroom if arrival.ticket.slots > 1 => Access::None,
             access => access,
         })
+    }
+
+    /// Whether a rate keeps the request waiting. The error is the time to wait, if it may not wait so long.
+    fn screen_rates(
+        &mut self,
+        arrival: &Arrival,
+        may_wait: bool,
+        out: &mut Events,
+    ) -> Result<bool, Duration> {
+        let (Arrival { ticket, tenant, config, lane, .. }, now) = (arrival, self.clock.now());
+        let ahead = |id| self.ahead_of(id, lane.class(), ticket.subtenant.as_ref());
+        let own = tenant
+            .map(|id| (id, ahead(id)))
+            .map_or(now, |(id, ahead)| self.rates.tenant_ready_at(id, ahead, ticket.cost, now));
+        let shared = self.rates.partition_ready_at(ticket.cost, now);
+        let is_tenants = own > now || tenant.is_some_and(|id| self.tenants[id].is_over_rate);
+        // Requests that are waiting for the partition's tokens come first.
+        if !is_tenants
+            && shared <= now
+            && !(self.rates.held_until().is_some() && self.queue.is_contended())
+        {
+            return Ok(false);
+        }
+        out.push(Kind::OverRate { is_tenants }, self.labels(config, *lane));
+        let wait = own.max(shared).since(now);
+        let will_wait = may_wait && !(config.rejects_over_rate && own > now);
+        if will_wait && wait <= self.config.timeout(ticket, lane.class()) {
+            Ok(true)
+        } else {
+            Err(wait)
+        }
+    }
+
+    /// What the tenant has waiting that would take its tokens before a new request. The cost is an average.
+    fn ahead_of(&self, id: TenantId, class: Class, subtenant: Option<&Name>) -> Demand {
+        let Tenant { queued: queued @ 1.., queued_cost, ref flows, ref config, .. } =
+            self.tenants[id]
+        else {
+            return Demand::default();
+        };
+        // Where nothing may wait for tokens, every waiting request has a claim to its own.
+        let requests = if config.rejects_over_rate {
+            queued
+        } else {
+            self.queue.ahead_of(flows, class, subtenant)
+        };
+        Demand {
+            requests: requests.into(),
+            cost: (u128::from(queued_cost) * u128::from(requests) / u128::from(queued)) as u64,
+        }
     }
 
     #[inline]
@@ -381,9 +485,16 @@ impl Scheduler {
             self.set_tenant_config(id, arrival.config);
             return id;
         }
+        self.add_tenant(arrival.hash, &arrival.ticket.tenant, arrival.config)
+    }
+
+    #[inline(never)]
+    fn add_tenant(&mut self, hash: NameHash, name: &Name, config: TenantConfig) -> TenantId {
         // Forgetting two for each one added shrinks the table after a peak.
         _ = self.forget_one(1) && self.forget_one(1);
-        self.tenants.insert(arrival.hash, &arrival.ticket.tenant, arrival.config, &self.clock)
+        let id = self.tenants.insert(hash, name, config, &self.clock);
+        self.update_rates(id);
+        id
     }
 
     /// Grants a slot to a request that need not wait.
@@ -395,7 +506,10 @@ impl Scheduler {
         let (tenant, width) = (new.tenant, self.width(new.tenant, class, new.slots));
         new.slots = width;
         self.slots.occupy(class, width);
-        self.tenants.start(tenant, width, self.slot_time_rate(new.cost, width), false, &self.clock);
+        self.tenants.start(tenant, width, self.slot_time_rate(new.cost, width), None, &self.clock);
+        if self.rates.is_in_use() {
+            self.take_tokens(tenant, new.cost, None);
+        }
         let request = self.requests.insert_deferred(new, self.limits().preemption.is_some());
         if self.config.may_group(ticket, &arrival.config) || ticket.subtenant.is_some() {
             let (group, subtenant) =
@@ -475,12 +589,12 @@ impl Scheduler {
             self.reject(victim, Reason::Displaced, out);
         }
         let request = self.enqueue(arrival, out);
-        if self.limits().preemption.is_some() || self.wide.is_in_use() {
+        if self.limits().preemption.is_some() || self.may_leave_slots_free() {
             self.dispatch(out);
         }
         if !will_wait && matches!(self.requests[request.id].stage, Stage::Waiting) {
             self.reject(request.id, Reason::TimedOut, out);
-            if self.wide.is_in_use() {
+            if self.may_leave_slots_free() {
                 self.dispatch(out);
             }
         }
@@ -538,7 +652,10 @@ impl Scheduler {
         }
         let NewRequest { tenant, cost: load, slots, arrival, .. } = new;
         let request = self.requests.insert_waiting(new);
-        self.tenants.enqueue(tenant, &self.clock);
+        self.tenants.enqueue(tenant, load, &self.clock);
+        if self.rates.is_in_use() && self.tenants[tenant].queued == 1 {
+            self.review_rates(tenant, Some(load));
+        }
         self.update_eligibility(tenant);
 
         let group = if self.config.may_group(ticket, config) {
@@ -567,7 +684,7 @@ impl Scheduler {
                 describe(&ticket.tenant, config, group.as_ref(), &self.config)
             });
         }
-        self.verdict(reason, tenant, lane)
+        self.verdict(reason, tenant, lane, ticket.cost)
     }
 
     // Dispatch.
@@ -577,8 +694,8 @@ impl Scheduler {
     fn dispatch(&mut self, out: &mut Events) {
         self.is_mid_dispatch = false;
         if (self.queue.is_contended() || self.wide.is_keeping_slots()) && !self.closed {
-            if self.wide.is_in_use() {
-                self.dispatch_wide_batch(out)
+            if self.may_leave_slots_free() {
+                self.dispatch_carefully(out)
             } else {
                 self.dispatch_batch(out)
             }
@@ -598,6 +715,12 @@ impl Scheduler {
         self.is_mid_dispatch = true;
     }
 
+    /// Whether a request may have to wait although a slot is free for it.
+    #[inline]
+    fn may_leave_slots_free(&self) -> bool {
+        self.wide.is_in_use() || self.rates.is_in_use()
+    }
+
     #[inline]
     fn order(&mut self) -> Dispatch<'_> {
         let (limits, now) = (self.config.limits(), self.clock.now());
@@ -607,42 +730,56 @@ impl Scheduler {
     /// The request whose turn it is, if a slot is free or can be freed for it.
     #[inline]
     fn choose(&mut self, out: &mut Events) -> Option<Choice> {
-        let may_run = !self.slots.is_full() || self.limits().observe;
-        if let Some(choice) = may_run.then(|| self.order().next()).flatten() {
+        if let Some(choice) = self.order().next() {
             return Some(choice);
         }
         let preemption = self.order().preemption()?;
         self.preempt(preemption, out)
     }
 
-    /// As `dispatch_batch`, where the request whose turn it is may need more slots than are free.
+    /// As `dispatch_batch`, where the request whose turn it is may need tokens, or several slots.
     #[inline(never)]
-    fn dispatch_wide_batch(&mut self, out: &mut Events) {
-        self.is_mid_dispatch = (0..BATCH).all(|_| self.dispatch_wide_step(out));
+    fn dispatch_carefully(&mut self, out: &mut Events) {
+        self.rates.hold_until(None);
+        self.is_mid_dispatch = (0..BATCH).all(|_| self.dispatch_step(out) == Some(true));
     }
 
-    /// Returns whether it changed anything.
-    fn dispatch_wide_step(&mut self, out: &mut Events) -> bool {
+    /// Returns whether it changed anything, or `None` if it is nobody's turn.
+    fn dispatch_step(&mut self, out: &mut Events) -> Option<bool> {
         let kept = self.wide.next(&mut self.slots, self.config.limits(), self.clock.now());
         let ready = kept.filter(|&kept| self.fit(kept) != Fit::TooFewFree);
-        let Some(choice) = ready.or_else(|| self.choose(out)) else {
-            let preemption = kept.and_then(|kept| self.order().preemption_for(kept.class));
-            return preemption.map(|preemption| self.preempt(preemption, out)).is_some();
+        let (choice, preemption) = match ready.or_else(|| self.order().next()) {
+            Some(choice) => (choice, None),
+            None => self.order().preemption_beside(kept).map(|(choice, it)| (choice, Some(it)))?,
         };
-        let id = choice.offer.request;
+        let (id, now) = (choice.offer.request, self.clock.now());
+        let Request { tenant, cost, .. } = self.requests[id];
+        if self.rates.is_in_use() && !self.limits().observe {
+            if self.review_rates(tenant, Some(cost)) {
+                self.wide.release(id, &mut self.slots);
+                return Some(true);
+            }
+            let ready_at = self.rates.partition_ready_at(cost, now);
+            if ready_at > now {
+                self.rates.hold_until(Some(ready_at));
+                return Some(false);
+            }
+        }
+        let has_preempted = preemption.map(|preemption| self.preempt(preemption, out)).is_some();
         match if ready.is_none() && choice.offer.slots == 1 { Fit::Fits } else { self.fit(choice) }
         {
             Fit::Fits => self.grant(choice, out),
-            Fit::TooFewFree => return self.wide.keep_slots_for(choice, &self.slots),
+            Fit::TooFewFree => {
+                return Some(self.wide.keep_slots_for(choice, &self.slots) || has_preempted);
+            }
             Fit::OverCap => {
-                let tenant = self.requests[id].tenant;
                 self.tenants
                     .await_room(tenant, self.width(tenant, choice.class, choice.offer.slots));
                 self.update_eligibility(tenant);
             }
         }
         self.wide.release(id, &mut self.slots);
-        true
+        Some(true)
     }
 
     fn fit(&self, Choice { class, offer, .. }: Choice) -> Fit {
@@ -676,7 +813,7 @@ impl Scheduler {
         let slots = self.width(tenant, class, offer.slots);
         let rate = self.slot_time_rate(cost, slots);
         self.slots.dispatch(class, slots, turn);
-        self.tenants.start(tenant, slots, rate, true, &self.clock);
+        self.tenants.start(tenant, slots, rate, Some(cost), &self.clock);
         let labels = self.labels(&self.tenants[tenant].config, lane);
         let eligibility = self.slots.eligibility(self.holding(tenant));
         let is_out_of_turn = turn == Turn::OutOfTurn;
@@ -686,6 +823,35 @@ impl Scheduler {
         let kind = Kind::Dispatched { from: Claim::Place, turn };
         out.push_and_wake(kind, labels, offer.request);
         out.push_widened(i32::from(slots) - 1, labels);
+        if self.rates.is_in_use() {
+            self.take_tokens(tenant, cost, Some(1));
+        }
+    }
+
+    /// Observe mode takes none for a request that would have waited, so that it runs up no debt.
+    #[inline(never)]
+    fn take_tokens(&mut self, tenant: TenantId, cost: u64, next_cost: Option<u64>) {
+        let now = self.clock.now();
+        if !self.limits().observe
+            || self
+                .rates
+                .tenant_ready_at(tenant, Demand::default(), cost, now)
+                .max(self.rates.partition_ready_at(cost, now))
+                <= now
+        {
+            self.rates.take(tenant, cost, now);
+        }
+        self.review_rates(tenant, next_cost);
+    }
+
+    /// Holds the tenant's waiting requests back, or lets them go, as its rates allow. `next_cost` is the
+    /// least that the first of them costs, unless that is as before.
+    fn review_rates(&mut self, id: TenantId, next_cost: Option<u64>) -> bool {
+        let has_waiting = self.tenants[id].queued > 0 && !self.limits().observe;
+        let is_over_rate = self.rates.review(id, has_waiting, next_cost, self.clock.now());
+        self.tenants.set_over_rate(id, is_over_rate);
+        self.update_eligibility(id);
+        is_over_rate
     }
 
     #[inline]
@@ -721,7 +887,7 @@ impl Scheduler {
     }
 
     /// Describes a request that has just been collected.
-    pub(crate) fn grant_of(&self, id: RequestId, waited_seconds: f32) -> Grant {
+    pub(crate) fn grant_of(&mut self, id: RequestId, waited_seconds: f32) -> Grant {
         let Request { tenant, lane, route, arrival, .. } = self.requests[id];
         let within_tenant =
             (u32::from(route) << 16 | lane.index() as u32).wrapping_mul(0x9e37_79b9);
@@ -732,6 +898,7 @@ impl Scheduler {
         Grant {
             at: arrival.plus(Duration::from_secs_f32(waited_seconds)),
             waited_seconds,
+            serial: self.rates.count_start(self.clock.now()),
             kind: self.tenants.hash(&self.tenants[tenant].name).0 ^ within_tenant,
             in_flight: in_flight as u32,
             was_full: was_held_back
@@ -789,17 +956,26 @@ impl Scheduler {
     /// Releases what a request holds that has not begun to run, and says what that was.
     fn withdraw(&mut self, id: RequestId, out: &mut Events) -> Option<Claim> {
         match self.requests[id] {
-            Request { stage: Stage::Waiting, entry: Some(entry), tenant, .. } => {
+            Request { stage: Stage::Waiting, entry: Some(entry), tenant, cost, .. } => {
                 self.requests.clear_deadline(id);
                 self.queue.withdraw(entry, &self.tenants[tenant].flows);
-                self.tenants.withdraw(tenant, &self.clock);
-                if self.wide.is_in_use() {
+                self.tenants.withdraw(tenant, cost, &self.clock);
+                if self.may_leave_slots_free() {
                     self.wide.release(id, &mut self.slots);
-                    self.update_eligibility(tenant);
+                    self.review_rates(tenant, Some(1));
                 }
                 Some(Claim::Place)
             }
-            Request { stage: Stage::Granted { .. }, .. } => {
+            Request { stage: Stage::Granted { .. }, tenant, cost, .. } => {
+                if self.rates.is_in_use() {
+                    self.rates.correct(
+                        tenant,
+                        Demand::default(),
+                        Demand::one(cost),
+                        self.clock.now(),
+                    );
+                    self.review_rates(tenant, None);
+                }
                 self.vacate(id, None, out);
                 Some(Claim::Slot)
             }
@@ -829,15 +1005,34 @@ impl Scheduler {
     }
 
     fn dismiss(&mut self, id: RequestId, reason: Reason, kind: Kind, out: &mut Events) {
-        let Request { tenant, lane, arrival, .. } = self.requests[id];
-        let verdict = self.verdict(reason, Some(tenant), lane);
+        let Request { tenant, lane, arrival, cost, .. } = self.requests[id];
+        let verdict = self.verdict(reason, Some(tenant), lane, cost);
         let (tenant, waited) =
             (self.tenants[tenant].name.clone(), Wait::between(arrival, self.clock.now()));
         self.requests.dismiss(id, Dismissal { verdict, tenant, waited });
         out.push_and_wake(kind, self.labels_of(id), id);
     }
 
-    fn verdict(&mut self, reason: Reason, tenant: Option<TenantId>, lane: LaneId) -> Verdict {
+    fn verdict(
+        &mut self,
+        reason: Reason,
+        tenant: Option<TenantId>,
+        lane: LaneId,
+        cost: u64,
+    ) -> Verdict {
+        let now = self.clock.now();
+        if let Some(id) = tenant.filter(|&id| {
+            reason.is_retryable()
+                && (self.tenants[id].is_over_rate || reason == Reason::RateLimited)
+        }) {
+            let at =
+                self.rates.tenant_ready_at(id, self.ahead_of(id, lane.class(), None), cost, now);
+            return retry::exactly(
+                reason,
+                lane.class(),
+                at.max(self.rates.partition_ready_at(cost, now)).since(now),
+            );
+        }
         let tenant = tenant.map(|id| &self.tenants[id]);
         let equal_share = self.slots.ceiling() as f32 / self.tenants.waiting().max(1) as f32;
         let own_hold = tenant.and_then(|tenant| tenant.usage.typical_hold_micros());
@@ -846,7 +1041,10 @@ impl Scheduler {
             slots: equal_share.max(tenant.map_or(0.0, |tenant| tenant.in_flight as f32)),
             hold_micros: own_hold.unwrap_or(self.queue.typical_hold_micros(lane) as f32),
         };
-        self.retry.verdict(reason, lane.class(), backlog)
+        let advice = self.retry.verdict(reason, lane.class(), backlog);
+        let held =
+            self.rates.held_until().map(|at| retry::exactly(reason, lane.class(), at.since(now)));
+        held.filter(|held| held.retry_after_millis > advice.retry_after_millis).unwrap_or(advice)
     }
 
     // Running requests.
@@ -868,6 +1066,9 @@ impl Scheduler {
     /// Makes the cost final, unless it is already. The slot stays held.
     pub(crate) fn conclude(&mut self, id: RequestId, outcome: Outcome, out: &mut Events) {
         let Some(change) = self.requests.conclude(id, outcome) else { return };
+        if outcome == Outcome::Refunded && self.rates.is_in_use() {
+            self.rates.return_request(self.requests[id].tenant, self.clock.now());
+        }
         self.recharge(id, change);
         let settled = Kind::Settled { cost: change.after };
         out.push(
@@ -877,7 +1078,14 @@ impl Scheduler {
     }
 
     #[inline]
-    fn recharge(&mut self, id: RequestId, CostChange { before, after }: CostChange) {
+    fn recharge(&mut self, id: RequestId, change @ CostChange { before, after, .. }: CostChange) {
+        if self.rates.is_in_use() {
+            let Request { tenant, cost, .. } = self.requests[id];
+            let (returned, taken) = change.billed(cost);
+            let [taken, returned] = [taken, returned].map(|cost| Demand { requests: 0, cost });
+            self.rates.correct(tenant, taken, returned, self.clock.now());
+            self.review_rates(tenant, None);
+        }
         if self.config.charge() == Charge::Cost {
             let request = &self.requests[id];
             if let Some(entry) = request.entry {
@@ -887,6 +1095,44 @@ impl Scheduler {
             usage.update(&self.clock);
             usage.add_cost(after as i64 - before as i64);
         }
+    }
+
+    /// As `conclude`, for a request that goes on running. Tokens that come back are put to use.
+    pub(crate) fn conclude_early(&mut self, id: RequestId, outcome: Outcome, out: &mut Events) {
+        self.conclude(id, outcome, out);
+        if self.rates.is_in_use() {
+            self.dispatch(out);
+        }
+    }
+
+    /// An upstream has refused a running request for its rate. `grant` is known while the request is timed.
+    pub(crate) fn rate_limited(
+        &mut self,
+        id: RequestId,
+        scope: Scope,
+        pause: Option<Duration>,
+        grant: Option<Grant>,
+        out: &mut Events,
+    ) {
+        let Request { stage: Stage::Running(_), tenant, .. } = self.requests[id] else { return };
+        let (pause, now) = (
+            pause.filter(|pause| !pause.is_zero()).map(|pause| pause.min(LONGEST_PAUSE)),
+            self.clock.now(),
+        );
+        match (scope, pause) {
+            (Scope::Partition, Some(pause)) => self.rates.pause_partition(now.plus(pause)),
+            (Scope::Tenant, Some(pause)) => {
+                self.rates.pause_tenant(tenant, &self.tenants[tenant].name, now.plus(pause));
+                self.review_rates(tenant, None);
+            }
+            (_, None) => {}
+        }
+        if let Some(Grant { serial, at: started, .. }) = grant.filter(|_| scope == Scope::Partition)
+        {
+            self.rates.refused(Refusal { serial, started, pause }, now);
+        }
+        out.push(Kind::UpstreamRefusal, self.labels_of(id));
+        self.conclude_early(id, Outcome::Refunded, out);
     }
 
     /// The response has begun, or gone on. The request is safe from preemption, and its idle time
@@ -985,6 +1231,7 @@ impl Scheduler {
         self.queue.declare_profiles(&rules);
         self.queue.share_profiles(limits.share_profiles);
         self.slots.configure(&limits, self.slots.ceiling());
+        self.rates.configure(&limits, self.clock.now());
         let requests = (limits.idle_timeout != self.limits().idle_timeout).then(Cursor::default);
         (self.config.replace(rules, limits), Reconfiguration { requests, ..Default::default() })
     }
@@ -1013,7 +1260,16 @@ impl Scheduler {
     fn set_tenant_config(&mut self, id: TenantId, config: TenantConfig) {
         self.tenants.set_config(id, config);
         self.queue.reweigh_tenant(&self.tenants.owner(id), &self.config);
+        self.update_rates(id);
         self.update_eligibility(id);
+    }
+
+    fn update_rates(&mut self, id: TenantId) {
+        let Tenant { name, config, .. } = &self.tenants[id];
+        if config.has_rates || self.rates.is_in_use() {
+            self.rates.set_rates(id, name, self.config.rates(name, config), self.clock.now());
+            self.review_rates(id, None);
+        }
     }
 
     pub(crate) fn set_adaptive_ceiling(&mut self, ceiling: Option<usize>, out: &mut Events) {
@@ -1134,6 +1390,7 @@ impl Scheduler {
         match self.tenants.next_eviction(is_overfull, &self.clock, |flows| self.queue.debt(flows)) {
             Eviction::Forget(id) => {
                 self.queue.forget(self.tenants.owner(id).flows);
+                self.rates.forget(id, &self.tenants[id].name, self.clock.now());
                 self.tenants.remove(id);
                 true
             }
@@ -1196,6 +1453,39 @@ impl Scheduler {
     /// The tenants that were turned away most lately, or would have been, and how often.
     pub(crate) fn recent_setbacks(&mut self) -> NameMap<Setbacks> {
         self.observations.with(&mut self.rejections, self.clock.period())
+    }
+
+    /// For how long a tenant's rates, or else the partition's, would hold a request back.
+    pub(crate) fn rate_limited_for(&mut self, tenant: Option<&Name>) -> Option<Duration> {
+        let now = self.clock.now();
+        let at = match tenant.map(|name| self.tenants.get(name)) {
+            Some(id) => self.rates.next_start_of(id?, now),
+            None => {
+                self.rates.held_until().unwrap_or(now).max(self.rates.partition_ready_at(1, now))
+            }
+        };
+        (at > now).then(|| at.since(now))
+    }
+
+    /// The requests a second that the partition has learned to keep to.
+    pub(crate) fn learned_rate(&self) -> Option<f64> {
+        self.rates.pace(self.clock.now())
+    }
+
+    #[cfg(feature = "http")]
+    pub(crate) fn quotas_of_tenant(&mut self, tenant: &Name) -> Vec<Quota> {
+        self.tenants
+            .get(tenant)
+            .map(|id| self.rates.quotas(id, self.clock.now()))
+            .unwrap_or_default()
+    }
+
+    #[cfg(feature = "http")]
+    pub(crate) fn quotas_of_request(&mut self, id: RequestId) -> Vec<Quota> {
+        let Request { stage: Stage::Running(_), tenant, .. } = self.requests[id] else {
+            return Vec::new();
+        };
+        self.rates.quotas(tenant, self.clock.now())
     }
 
     /// What each of the tenant's named subtenants holds.

@@ -1,5 +1,7 @@
 //! How long a rejected client should wait: until its tenant's backlog has drained, plus jitter.
 
+use std::time::Duration;
+
 use crate::rejection::{Reason, Verdict};
 use crate::ticket::Class;
 
@@ -12,6 +14,12 @@ pub(super) struct Backlog {
     pub(super) queued: u32,
     pub(super) slots: f32,
     pub(super) hold_micros: f32,
+}
+
+/// Advice to come back after exactly this long, or a moment more.
+pub(super) fn exactly(reason: Reason, class: Class, wait: Duration) -> Verdict {
+    let millis = wait.as_nanos().div_ceil(1_000_000).max(1);
+    Verdict { reason, class, retry_after_millis: millis.try_into().unwrap_or(u32::MAX) }
 }
 
 pub(super) struct RetryAdvice(fastrand::Rng);
@@ -28,7 +36,7 @@ impl RetryAdvice {
         }
         let seconds = (backlog.queued + 1) as f32 * backlog.hold_micros / 1e6 / backlog.slots;
         let seconds = seconds.clamp(MIN_SECONDS, MAX_SECONDS) * (1.0 + self.0.f32() / 2.0);
-        Verdict { reason, class, retry_after_millis: (seconds * 1000.0) as u16 }
+        Verdict { reason, class, retry_after_millis: (seconds * 1000.0) as u32 }
     }
 }
 

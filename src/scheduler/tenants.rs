@@ -28,6 +28,9 @@ pub(super) struct Tenant {
     pub(super) in_flight: u32,
     /// The slots below its cap that are kept for its next request, beyond the first.
     kept: u16,
+    /// Whether a rate holds its waiting requests back.
+    pub(super) is_over_rate: bool,
+    pub(super) queued_cost: u64,
     pub(super) usage: Usage,
     pub(super) patience: Patience,
     in_idle: Links<TenantKey>,
@@ -46,9 +49,18 @@ impl Tenant {
     }
 
     /// As `holding`, for its next request. A wide one needs more room, but never more than the cap.
+    /// Over its rate, it has no room.
     #[inline]
     pub(super) fn holding_for_next(&self, cap: u32) -> Holding {
+        if self.is_over_rate {
+            return self.holding(0);
+        }
         self.holding(cap - u32::from(self.kept).min(cap.saturating_sub(1)))
+    }
+
+    #[inline]
+    fn dequeue(&mut self, cost: u64) {
+        (self.queued, self.queued_cost, self.kept) = (self.queued - 1, self.queued_cost - cost, 0);
     }
 
     fn links(&mut self) -> &mut Links<TenantKey> {
@@ -127,6 +139,8 @@ impl Tenants {
             queued: 0,
             in_flight: 0,
             kept: 0,
+            is_over_rate: false,
+            queued_cost: 0,
             usage: Usage::default(),
             patience: Patience::default(),
             in_idle: Links::NONE,
@@ -156,6 +170,10 @@ impl Tenants {
     pub(super) fn schedule_sweep(&mut self, now: Time) {
         let is_large = self.table.items.has_pages();
         self.next_sweep = if is_large { now.plus(HALF_LIFE) } else { Time::NEVER };
+    }
+
+    pub(super) fn set_over_rate(&mut self, id: TenantId, is_over_rate: bool) {
+        self.table.items[id].is_over_rate = is_over_rate;
     }
 
     pub(super) fn set_config(&mut self, id: TenantId, config: TenantConfig) {
@@ -202,8 +220,10 @@ impl Tenants {
     }
 
     #[inline]
-    pub(super) fn enqueue(&mut self, id: TenantId, clock: &Clock) {
-        self.update(id, clock, |tenant| tenant.queued += 1);
+    pub(super) fn enqueue(&mut self, id: TenantId, cost: u64, clock: &Clock) {
+        self.update(id, clock, |tenant| {
+            (tenant.queued, tenant.queued_cost) = (tenant.queued + 1, tenant.queued_cost + cost)
+        });
     }
 
     /// Starts none of the tenant's requests until its cap has room for this many slots, or one of its
@@ -214,23 +234,24 @@ impl Tenants {
     }
 
     /// A request leaves the queue unserved.
-    pub(super) fn withdraw(&mut self, id: TenantId, clock: &Clock) {
-        self.update(id, clock, |tenant| (tenant.queued, tenant.kept) = (tenant.queued - 1, 0));
+    pub(super) fn withdraw(&mut self, id: TenantId, cost: u64, clock: &Clock) {
+        self.update(id, clock, |tenant| tenant.dequeue(cost));
     }
 
-    /// A request takes its slots. `load` is the rate at which it accrues slot time.
+    /// A request takes its slots. `load` is the rate at which it accrues slot time, and `queued_cost`
+    /// is its cost if it comes from the queue.
     #[inline]
     pub(super) fn start(
         &mut self,
         id: TenantId,
         width: u16,
         load: u64,
-        from_queue: bool,
+        queued_cost: Option<u64>,
         clock: &Clock,
     ) {
         self.update(id, clock, |tenant| {
-            tenant.queued -= u32::from(from_queue);
-            (tenant.in_flight, tenant.kept) = (tenant.in_flight + u32::from(width), 0);
+            queued_cost.into_iter().for_each(|cost| tenant.dequeue(cost));
+            tenant.in_flight += u32::from(width);
             tenant.usage.add_load(load);
         });
     }
@@ -292,7 +313,7 @@ mod tests {
         let [busy, debtor, idle] = ["busy", "debtor", "idle"]
             .map(Name::new)
             .map(|name| tenants.insert(tenants.hash(&name), &name, config, &clock));
-        tenants.start(busy, 1, 1, false, &clock);
+        tenants.start(busy, 1, 1, None, &clock);
         assert!(matches!(tenants.next_eviction(false, &clock, |_| 0.0), Eviction::Done));
 
         clock.advance(Time::ZERO.plus(HALF_LIFE * IDLE_PERIODS));

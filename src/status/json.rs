@@ -26,6 +26,13 @@ pub(crate) fn overrides(overrides: &[OverrideSnapshot]) -> Value {
     overrides.iter().map(tenant_override).collect()
 }
 
+/// Adds a key that is left out when it has no value.
+fn add(entry: &mut Value, key: &str, value: Option<impl Into<Value>>) {
+    if let Some(value) = value {
+        entry[key] = value.into();
+    }
+}
+
 fn partition(partition: &PartitionSnapshot) -> Value {
     let class = |class: Class| {
         let counts = json!({ "in_flight": partition.class_in_flight(class), "queued": partition.class_queued(class) });
@@ -57,6 +64,12 @@ fn partition(partition: &PartitionSnapshot) -> Value {
     if partition.rejected_early() > 0 {
         entry["rejected_early"] = partition.rejected_early().into();
     }
+    add(
+        &mut entry,
+        "rate_limited_for_seconds",
+        partition.rate_limited_for().map(|time| time.as_secs_f64()),
+    );
+    add(&mut entry, "learned_rate", partition.learned_rate());
     entry
 }
 
@@ -74,6 +87,11 @@ fn tenant(tenant: &TenantSnapshot) -> Value {
         entry["recent_would_wait"] = tenant.recent_would_wait().into();
         entry["recent_would_refuse"] = tenant.recent_would_refuse().into();
     }
+    add(
+        &mut entry,
+        "rate_limited_for_seconds",
+        tenant.rate_limited_for().map(|time| time.as_secs_f64()),
+    );
     if !tenant.top_subtenants().is_empty() {
         let subtenant = |it: &SubtenantSnapshot| json!({ "name": it.name(), "in_flight": it.in_flight(), "queued": it.queued() });
         entry["top_subtenants"] = tenant.top_subtenants().iter().map(subtenant).collect();
@@ -87,6 +105,8 @@ fn tenant_override(order: &OverrideSnapshot) -> Value {
         "max_in_flight": order.max_in_flight(),
         "expires_in_seconds": order.expires_in().map(|left| left.as_secs_f64()),
     });
+    add(&mut entry, "request_rate", order.request_rate().map(|rate| rate.to_string()));
+    add(&mut entry, "cost_rate", order.cost_rate().map(|rate| rate.to_string()));
     if !order.is_enforced() {
         entry["enforced"] = false.into();
     }

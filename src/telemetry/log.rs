@@ -92,7 +92,8 @@ pub(crate) fn override_changed(tenant: &Name, order: Option<Override>) {
 /// An audit record, which would be of no use without the tenant.
 #[cfg(feature = "admin")]
 pub(crate) fn admin_change(operator: &str, tenant: &str, order: Option<Override>) {
-    let Some(Override { max_in_flight, lifetime, evict_queued }) = order else {
+    let Some(Override { max_in_flight, lifetime, evict_queued, request_rate, cost_rate }) = order
+    else {
         emit!(info, ?operator, ?tenant, "an operator lifted an override");
         return;
     };
@@ -105,6 +106,8 @@ pub(crate) fn admin_change(operator: &str, tenant: &str, order: Option<Override>
         max_in_flight,
         expires_in_seconds,
         evict_queued,
+        request_rate = request_rate.map(tracing::field::display),
+        cost_rate = cost_rate.map(tracing::field::display),
         "an operator set an override"
     );
 }

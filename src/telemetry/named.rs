@@ -23,6 +23,7 @@ struct Outcomes {
     labels: Vec<Label>,
     would_wait: OnceLock<Counter>,
     would_refuse: OnceLock<Counter>,
+    over_rate: OnceLock<Counter>,
     queue_wait: OnceLock<Histogram>,
 }
 
@@ -43,7 +44,7 @@ impl Breakdown {
             let labels = scope.with(&[(label, value)]);
             let [admitted, rejected, settled_cost] =
                 metrics.map(|metric| metric.counter(labels.clone()));
-            let (would_wait, would_refuse, queue_wait) = Default::default();
+            let (would_wait, would_refuse, over_rate, queue_wait) = Default::default();
             Outcomes {
                 admitted,
                 rejected,
@@ -51,6 +52,7 @@ impl Breakdown {
                 labels,
                 would_wait,
                 would_refuse,
+                over_rate,
                 queue_wait,
             }
         });
@@ -139,6 +141,17 @@ impl NamedSeries {
                 if let Some(Outcomes { labels, queue_wait, .. }) = self.tiers.at(labels.tier) {
                     let register = || names::TIER_QUEUE_WAIT.histogram(labels.clone());
                     queue_wait.get_or_init(register).record(waited_seconds);
+                }
+            }
+            Kind::OverRate { is_tenants: true } => {
+                let both = [
+                    (self.tenants.at(labels.tenant), names::TENANT_OVER_RATE),
+                    (self.tiers.at(labels.tier), names::TIER_OVER_RATE),
+                ];
+                for (outcomes, metric) in both {
+                    outcomes.inspect(|it| {
+                        it.over_rate.get_or_init(|| metric.counter(it.labels.clone())).increment(1)
+                    });
                 }
             }
             Kind::Observed { blocked } => {

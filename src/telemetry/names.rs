@@ -98,6 +98,10 @@ define! {
     TENANT_OBSERVED = "tenant_observed_total", Count, "Requests let in by observe mode, by tenant and by what would have happened.";
     TIER_OBSERVED = "tier_observed_total", Count, "Requests let in by observe mode, by tier and by what would have happened.";
     TIER_QUEUE_WAIT = "tier_queue_wait_seconds", Seconds, "How long admitted requests waited for a slot, by tier.";
+    OVER_RATE = "over_rate_total", Count, "Requests that a rate kept from starting at once, by whose rate it was.";
+    TENANT_OVER_RATE = "tenant_over_rate_total", Count, "Requests that their tenant's rate kept from starting at once, by tenant.";
+    TIER_OVER_RATE = "tier_over_rate_total", Count, "Requests that their tenant's rate kept from starting at once, by tier.";
+    UPSTREAM_REFUSALS = "upstream_refusals_total", Count, "Requests that an upstream refused for its rate.";
     CAPACITY = "capacity", Count, "The static capacity, in slots.";
     CEILING = "ceiling", Count, "The ceiling in force, in slots.";
     ADAPTIVE_CEILING = "adaptive_ceiling", Count, "The last ceiling from the capacity feed, in slots.";

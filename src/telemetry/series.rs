@@ -74,6 +74,9 @@ struct Handles {
     exempt: Counter,
     unknown_partition: Counter,
     unknown_tier: OnceLock<Counter>,
+    /// For the partition's rates, and for tenants'.
+    over_rate: [OnceLock<Counter>; 2],
+    upstream_refusals: OnceLock<Counter>,
     capacity: Gauge,
     ceiling: Gauge,
 }
@@ -85,6 +88,8 @@ impl Handles {
             exempt: names::EXEMPT.counter(scope.with(&[])),
             unknown_partition: names::UNKNOWN_PARTITION.counter(scope.with(&[])),
             unknown_tier: OnceLock::new(),
+            over_rate: Default::default(),
+            upstream_refusals: OnceLock::new(),
             capacity: names::CAPACITY.gauge(scope.with(&[])),
             ceiling: names::CEILING.gauge(scope.with(&[])),
         }
@@ -187,6 +192,15 @@ impl PartitionSeries {
                     .rejected_early
                     .get_or_init(|| names::REJECTED_EARLY.counter(labels()))
                     .increment(1);
+            }
+            Kind::OverRate { is_tenants } => {
+                let of = if is_tenants { "tenant" } else { "partition" };
+                let register = || names::OVER_RATE.counter(self.scope.with(&[("of", of)]));
+                handles.over_rate[usize::from(is_tenants)].get_or_init(register).increment(1);
+            }
+            Kind::UpstreamRefusal => {
+                let register = || names::UPSTREAM_REFUSALS.counter(self.scope.with(&[]));
+                handles.upstream_refusals.get_or_init(register).increment(1);
             }
             Kind::UnknownTier => {
                 let register = || names::UNKNOWN_TIER.counter(self.scope.with(&[]));

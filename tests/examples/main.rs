@@ -12,6 +12,8 @@ mod hyper_server;
 mod job_runner;
 #[path = "../../examples/noisy_neighbor/main.rs"]
 mod noisy_neighbor;
+#[path = "../../examples/shared_upstream.rs"]
+mod shared_upstream;
 #[path = "../support/mod.rs"]
 mod support;
 #[path = "../../examples/tonic_server.rs"]
@@ -139,4 +141,12 @@ async fn job_runner_does_not_make_a_small_tenant_wait_for_a_large_backlog() {
     let order = job_runner::run(&[("a-large", 2_000), ("b-small", 20)]).await.unwrap();
     assert_eq!(order.len(), 2_020);
     assert!(order.iter().rposition(|&tenant| tenant == "b-small").unwrap() < 60);
+}
+
+#[tokio::test]
+async fn shared_upstream_is_refused_far_less_with_the_layer() {
+    let run = async |has_layer| shared_upstream::run(has_layer, secs(2.0)).await.unwrap();
+    let (([.., alone], refused_alone), ([.., fair], refused_fair)) =
+        (run(false).await, run(true).await);
+    assert!(3 * refused_fair < refused_alone && fair.succeeded > alone.succeeded);
 }

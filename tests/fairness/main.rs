@@ -5,9 +5,11 @@ mod crowds;
 mod incidents;
 mod max_min;
 mod oracle;
+mod rates;
 mod scenarios;
 mod subtenants;
 #[path = "../support/mod.rs"]
 mod support;
+mod upstream;
 mod wide;
 mod workload;

@@ -60,6 +60,22 @@ async fn overrides_are_set_listed_lifted_and_logged() {
     }
 }
 
+#[tokio::test(start_paused = true)]
+async fn an_override_can_be_a_rate_alone() {
+    let admission = admission(policy(9));
+    let (_, listed) =
+        send(&admission, "POST", &[JSON], r#"{"tenant": "acme", "request_rate": "1/min"}"#).await;
+    assert_eq!(listed["overrides"][0]["request_rate"], "1/min");
+    let outcomes =
+        [(); 2].map(|()| admission.try_acquire(Ticket::new("acme")).err().map(|it| it.reason()));
+    assert_eq!(outcomes, [None, Some(Reason::RateLimited)]);
+    let status = StatusService::new(admission)
+        .oneshot(Request::get("/?format=json").body(()).unwrap())
+        .await
+        .unwrap();
+    assert!(status.body().contains(r#""rate_limited_for_seconds":60.0"#), "{}", status.body());
+}
+
 #[tokio::test]
 async fn bad_input_names_its_field_and_changes_nothing() {
     let admission = admission(policy(1));
@@ -79,6 +95,7 @@ async fn bad_input_names_its_field_and_changes_nothing() {
         (r#"{"tenant": "a", "max_in_flight": 1, "evict_queued": 1}"#, "`evict_queued`"),
         (r#"{"tenant": "a", "max_in_flight": 1, "expires": 5}"#, "unknown field `expires`"),
         (r#"{"tenant": "a", "tenant": "b", "max_in_flight": 1}"#, "duplicate field `tenant`"),
+        (r#"{"tenant": "a", "request_rate": "0/s"}"#, "`request_rate` is \"0/s\""),
         (r#"["a", 0]"#, "a JSON object"),
         (r#"{"tenant": "a","#, "line 1"),
     ] {

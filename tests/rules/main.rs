@@ -12,6 +12,7 @@ mod options;
 mod order;
 mod policy;
 mod queueing;
+mod rates;
 mod reconfigure;
 mod revocation;
 mod spare_slots;

@@ -5,8 +5,8 @@ use std::task::Poll;
 
 use fastrand::Rng;
 use tower_fair_admission::{
-    Acquire, Charge, Class, Override, Permit, PolicyBuilder, ProfilePolicy, Reason, TenantPolicy,
-    Ticket,
+    Acquire, Charge, Class, Override, Permit, PolicyBuilder, ProfilePolicy, Rate, Reason,
+    TenantPolicy, Ticket,
 };
 
 use crate::support::{Line, Metrics, admission, counts, policy, poll_once, secs, seeds};
@@ -90,11 +90,15 @@ fn random_policy(rng: &mut Rng, charge: Charge) -> PolicyBuilder {
     let capacity = rng.usize(4..12);
     let mut some = |most: usize| if rng.u8(..3) == 0 { rng.usize(1..most) } else { 0 };
     let (headroom, reserved, cap, places) = (some(3), some(3), some(6), some(9));
-    policy(capacity)
+    let mut rate = || (rng.u8(..4) == 0).then(|| Rate::new(rng.u64(1..30), secs(1.0)));
+    let tenant = rate().into_iter().fold(TenantPolicy::new(), TenantPolicy::request_rate);
+    let tenant = rate().into_iter().fold(tenant, TenantPolicy::cost_rate);
+    let policy = rate().into_iter().fold(policy(capacity), PolicyBuilder::cost_rate);
+    policy
         .charge(charge)
         .headroom(headroom)
         .reserved_slots(CLASSES[rng.usize(..3)], reserved)
-        .default_tenant(TenantPolicy::new().max_in_flight(if cap == 0 { usize::MAX } else { cap }))
+        .default_tenant(tenant.max_in_flight(if cap == 0 { usize::MAX } else { cap }))
         .queue_budget(if places == 0 { 40 } else { places })
         .max_queued_requests_per_tenant(rng.usize(2..20))
         .max_tracked_tenants(rng.usize(1..6))
@@ -120,7 +124,7 @@ fn random_ticket(rng: &mut Rng) -> Ticket {
 
 /// The scheduler's own assertions check its counts at each step.
 #[tokio::test(start_paused = true)]
-async fn any_mix_of_widths_and_subtenants_keeps_moving_and_leaves_nothing_behind() {
+async fn any_mix_of_widths_subtenants_and_rates_keeps_moving_and_leaves_nothing_behind() {
     for seed in seeds(400) {
         let (rng, metrics) = (&mut Rng::with_seed(seed), Metrics::install());
         let charge = if rng.bool() { Charge::Cost } else { Charge::SlotTime };
@@ -143,6 +147,14 @@ async fn any_mix_of_widths_and_subtenants_keeps_moving_and_leaves_nothing_behind
                 35 => admission.reconfigure(random_policy(rng, charge).build().unwrap()).unwrap(),
                 36 => admission
                     .set_override("a", Override::throttle(rng.usize(1..4)).expires_in(secs(1.0))),
+                37 => running
+                    .iter()
+                    .take(1)
+                    .for_each(|permit| permit.meter().rate_limited(Some(secs(0.1)))),
+                38 => running
+                    .iter()
+                    .take(1)
+                    .for_each(|permit| permit.meter().tenant_rate_limited(Some(secs(0.3)))),
                 _ => tokio::time::advance(secs(0.3 * rng.f64())).await,
             }
             waiting.retain_mut(|future| match poll_once(future.as_mut()) {
@@ -156,7 +168,11 @@ async fn any_mix_of_widths_and_subtenants_keeps_moving_and_leaves_nothing_behind
                 may_exceed || held <= before.max(partition.ceiling()),
                 "seed {seed}: over the ceiling"
             );
-            assert!(held > 0 || snapshot.queued() == 0, "seed {seed}: stuck at step {step}");
+            let is_over_rate = partition.rate_limited_for().is_some()
+                || (partition.top_tenants().iter())
+                    .all(|it| it.queued() == 0 || it.rate_limited_for().is_some());
+            assert!(step < 5_000, "seed {seed}: it never drains");
+            assert!(held > 0 || is_over_rate, "seed {seed}: stuck at step {step}");
             if step >= 300 && running.is_empty() && waiting.is_empty() {
                 break;
             }

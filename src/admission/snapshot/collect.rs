@@ -39,7 +39,7 @@ pub(in crate::admission) fn overrides(table: &Table, registry: &Registry) -> Vec
     let overrides = registry.overrides().into_iter().map(|(tenant, in_force)| OverrideSnapshot {
         tenant,
         is_enforced,
-        max_in_flight: in_force.order.max_in_flight as usize,
+        order: in_force.order,
         expires_in: in_force.expiry.map(|expiry| expiry.saturating_duration_since(sync::now())),
     });
     let mut overrides: Vec<_> = overrides.collect();
@@ -64,6 +64,8 @@ fn describe(partition: &Partition, draining: bool) -> PartitionSnapshot {
             adaptive_ceiling_age: last.map(|last| sync::now().saturating_duration_since(last.at)),
             decision,
             rejected_early: scheduler.rejected_early(),
+            rate_limited_for: scheduler.rate_limited_for(None),
+            learned_rate: scheduler.learned_rate(),
             classes: scheduler.classes(),
             tracked_tenants: scheduler.tracked_tenants(),
             top_tenants: Vec::new(),
@@ -110,6 +112,8 @@ fn top_tenants(
     let tenant = |Row { report, setbacks }| TenantSnapshot {
         recent_share: if usage > 0.0 { report.usage / usage } else { 0.0 },
         fair_share: fair_share(&report),
+        rate_limited_for: partition
+            .locked(|state, _| state.scheduler.rate_limited_for(Some(&report.name))),
         top_subtenants: top_subtenants(partition, &report.name),
         name: report.name,
         in_flight: report.in_flight,

@@ -10,6 +10,8 @@ pub(super) use self::collect::overrides;
 pub(super) use self::collect::take;
 use crate::decision::Decision;
 use crate::name::Name;
+use crate::policy::Override;
+use crate::rate::Rate;
 use crate::revision::FeedState;
 use crate::scheduler::{Occupancy, Setbacks};
 use crate::ticket::{Class, PerClass};
@@ -83,6 +85,8 @@ pub struct PartitionSnapshot {
     adaptive_ceiling_age: Option<Duration>,
     decision: Option<Decision>,
     rejected_early: u64,
+    rate_limited_for: Option<Duration>,
+    learned_rate: Option<f64>,
     classes: PerClass<Occupancy>,
     tracked_tenants: usize,
     top_tenants: Vec<TenantSnapshot>,
@@ -142,6 +146,16 @@ impl PartitionSnapshot {
         self.rejected_early
     }
 
+    /// How long the partition's own rates, or an upstream's limit, will hold back its next request.
+    pub fn rate_limited_for(&self) -> Option<Duration> {
+        self.rate_limited_for
+    }
+
+    /// The requests a second that it keeps to, while it has [learned](crate::Meter::rate_limited) an upstream's limit.
+    pub fn learned_rate(&self) -> Option<f64> {
+        self.learned_rate
+    }
+
     /// The slots that are held.
     pub fn in_flight(&self) -> usize {
         self.classes.0.iter().map(|class| class.in_flight).sum()
@@ -184,6 +198,7 @@ pub struct TenantSnapshot {
     fair_share: f64,
     recent_wait: Duration,
     setbacks: Setbacks,
+    rate_limited_for: Option<Duration>,
     top_subtenants: Vec<SubtenantSnapshot>,
 }
 
@@ -229,9 +244,14 @@ impl TenantSnapshot {
         self.setbacks.would_wait
     }
 
-    /// Its recent requests that a block would have refused, but for observe mode.
+    /// Its recent requests that a block or a rate would have refused, but for observe mode.
     pub fn recent_would_refuse(&self) -> u64 {
         self.setbacks.would_refuse
+    }
+
+    /// How long its own rates, or a pause, will hold back its next request.
+    pub fn rate_limited_for(&self) -> Option<Duration> {
+        self.rate_limited_for
     }
 
     /// Its five [subtenants](crate::Ticket::subtenant) with the most in flight and queued, the busiest first.
@@ -268,7 +288,7 @@ impl SubtenantSnapshot {
 #[derive(Clone, Debug)]
 pub struct OverrideSnapshot {
     tenant: Name,
-    max_in_flight: usize,
+    order: Override,
     expires_in: Option<Duration>,
     is_enforced: bool,
 }
@@ -279,9 +299,20 @@ impl OverrideSnapshot {
         self.tenant.as_str()
     }
 
-    /// The slots that the tenant may hold in each partition. Zero means that it is blocked.
+    /// The slots that the tenant may hold in each partition. Zero means that it is blocked, and
+    /// `u32::MAX` that there is no cap.
     pub fn max_in_flight(&self) -> usize {
-        self.max_in_flight
+        self.order.max_in_flight as usize
+    }
+
+    /// Its limit on requests, if it has one.
+    pub fn request_rate(&self) -> Option<Rate> {
+        self.order.request_rate
+    }
+
+    /// Its limit on cost, if it has one.
+    pub fn cost_rate(&self) -> Option<Rate> {
+        self.order.cost_rate
     }
 
     /// How long is left, if it expires.

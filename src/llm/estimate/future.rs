@@ -88,9 +88,7 @@ where
             let read = match state.as_mut().project() {
                 StateProjection::Calling { call } => {
                     let response = ready!(call.poll(cx))?;
-                    return Poll::Ready(Ok(
-                        response.map(|body| ResponseBody::inner(body, None, false))
-                    ));
+                    return Poll::Ready(Ok(response.map(ResponseBody::unheld)));
                 }
                 StateProjection::Reading { body, reading } => {
                     let read = ready!(

@@ -26,6 +26,9 @@ fn entries(text: &str) -> Vec<Entry> {
                 format!("{prefix}{}", name.escape_debug())
             };
             entries.push(Entry { path: path.clone(), key: key.span(), value: value.span() });
+            for item in value.get_ref().as_array().into_iter().flatten() {
+                entries.push(Entry { path: path.clone(), key: key.span(), value: item.span() });
+            }
             if let DeValue::Table(inner) = value.get_ref() {
                 walk(inner, &format!("{path}."), !are_names && NAMED.contains(&name), entries);
             }

@@ -1,5 +1,6 @@
 //! Policies as files: reading and writing them, and pointing at the line that is wrong.
 
+mod list;
 mod locate;
 mod schema;
 mod table;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::list::OneOrMore;
 use super::table::{ByClass, ByName};
 use super::values::{Preset, Spelled, Version};
 use crate::name::Name;
@@ -13,6 +14,7 @@ use crate::policy::{
     Charge, Fallback, Limits, PartitionPolicy, Policy, PolicyBuilder, PolicyError, ProfilePolicy,
     Rules, TenantPolicy, TenantRules,
 };
+use crate::rate::{Rate, RateSet};
 use crate::ticket::Class;
 use crate::weight::Weight;
 
@@ -64,6 +66,10 @@ macro_rules! with_settings {
             preset: Value<Preset>,
             $(#[serde(skip_serializing_if = "Option::is_none")] $value: Value<$value_type>,)*
             $(#[serde(skip_serializing_if = "Option::is_none")] $flag: Option<bool>,)*
+            #[serde(default, skip_serializing_if = "OneOrMore::is_empty")]
+            request_rate: OneOrMore<Rate>,
+            #[serde(default, skip_serializing_if = "OneOrMore::is_empty")]
+            cost_rate: OneOrMore<Rate>,
             $(#[serde(default, skip_serializing_if = "ByClass::is_empty")] $table: ByClass<$table_type>,)*
             $($after)*
         }
@@ -72,6 +78,8 @@ macro_rules! with_settings {
             fn settings(&self) -> Settings {
                 Settings {
                     is_auto: self.preset.is_some(),
+                    request_rate: self.request_rate.to_vec(),
+                    cost_rate: self.cost_rate.to_vec(),
                     $($value: plain(self.$value),)*
                     $($flag: self.$flag,)*
                     $($table: self.$table.per_class(),)*
@@ -100,6 +108,8 @@ macro_rules! with_settings {
                     deadline_aware: limits.deadline_aware.then_some(true),
                     yield_before_call: limits.yield_before_call.then_some(true),
                     share_profiles: limits.share_profiles.then_some(true),
+                    request_rate: OneOrMore::of(&limits.rates.requests),
+                    cost_rate: OneOrMore::of(&limits.rates.cost),
                     class_queue_timeout: ByClass::unlike(limits.queue_timeout, timeout),
                     class_starvation_threshold: ByClass::unlike(limits.starvation_threshold, threshold),
                     reserved_slots: ByClass::unlike(limits.reserved_slots, 0),
@@ -150,6 +160,12 @@ struct Tenant {
     max_queued: Value<usize>,
     max_class: Value<Class>,
     blocked: Option<bool>,
+    #[serde(default, skip_serializing_if = "OneOrMore::is_empty")]
+    request_rate: OneOrMore<Rate>,
+    #[serde(default, skip_serializing_if = "OneOrMore::is_empty")]
+    cost_rate: OneOrMore<Rate>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reject_over_rate: Option<bool>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -174,6 +190,8 @@ impl Tenant {
             max_queued: plain(self.max_queued),
             max_class: plain(self.max_class),
             blocked: self.blocked,
+            rates: RateSet { requests: self.request_rate.to_vec(), cost: self.cost_rate.to_vec() },
+            reject_over_rate: self.reject_over_rate,
         };
         TenantPolicy { weight: plain(self.weight), rules }
     }
@@ -186,6 +204,9 @@ impl Tenant {
             max_queued: rules.max_queued.map(Spelled),
             max_class: rules.max_class.map(Spelled),
             blocked: rules.blocked,
+            request_rate: OneOrMore::of(&rules.rates.requests),
+            cost_rate: OneOrMore::of(&rules.rates.cost),
+            reject_over_rate: rules.reject_over_rate,
         }
     }
 }

@@ -8,6 +8,7 @@ use serde::de::{Error, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::policy::{Charge, Fallback};
+use crate::rate::Rate;
 use crate::ticket::Class;
 
 /// A value that is written as a number or a word.
@@ -107,6 +108,18 @@ impl Spelling for Duration {
         } else {
             to.collect_str(&humantime::format_duration(*self))
         }
+    }
+}
+
+impl Spelling for Rate {
+    const ALLOWED: &str = Self::ALLOWED;
+
+    fn from_word(word: &str) -> Option<Self> {
+        word.parse().ok()
+    }
+
+    fn write<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(self)
     }
 }
 

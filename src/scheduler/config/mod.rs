@@ -16,6 +16,7 @@ use super::clock::Time;
 use super::event::{Events, Labels, Warning};
 use crate::name::{Name, NameMap};
 use crate::policy::{Charge, Limits, Rules, TenantRules, WeightTable};
+use crate::rate::{Measure, Rate, RateSet};
 use crate::ticket::{Class, Ticket};
 use crate::weight::Weight;
 
@@ -38,6 +39,8 @@ pub(super) struct TenantConfig {
     pub(super) max_queued: u32,
     pub(super) max_class: Class,
     pub(super) blocked: bool,
+    pub(super) has_rates: bool,
+    pub(super) rejects_over_rate: bool,
 }
 
 impl TenantConfig {
@@ -195,11 +198,7 @@ impl Config {
     ) -> TenantConfig {
         let (rules, throttle) = (&*self.rules, self.overrides.max_in_flight(tenant));
         let listed = rules.tenants.position(tenant);
-        let layers = Layers([
-            listed.map(|position| rules.tenants.at(position)),
-            tier.map(|position| rules.tiers.at(position)),
-            Some(&rules.default_tenant),
-        ]);
+        let layers = Layers::of(rules, listed, tier);
         let narrow = |cap: usize| u32::try_from(cap).unwrap_or(u32::MAX);
         let by_policy = layers.first(|layer| layer.max_in_flight).map_or(u32::MAX, narrow);
         let max_queued = layers.first(|layer| layer.max_queued);
@@ -218,9 +217,22 @@ impl Config {
             max_queued: narrow(max_queued.unwrap_or(self.limits.max_queued_requests_per_tenant)),
             max_class: layers.first(|layer| layer.max_class).unwrap_or(Class::System),
             blocked: throttle == Some(0) || layers.first(|layer| layer.blocked) == Some(true),
+            has_rates: layers.rates().chain(self.overrides.rates(tenant)).next().is_some(),
+            rejects_over_rate: layers.first(|layer| layer.reject_over_rate) == Some(true),
         };
         self.check_case(tenant, out);
         config
+    }
+
+    /// The rates of a tenant whose settings are current.
+    pub(super) fn rates(
+        &self,
+        name: &Name,
+        tenant: &TenantConfig,
+    ) -> impl Iterator<Item = (Measure, Rate)> + use<'_> {
+        Layers::of(&self.rules, tenant.listed, tenant.tier)
+            .rates()
+            .chain(self.overrides.rates(name))
     }
 
     /// Warns if the policy or an override names this tenant in another case, and not in its own.
@@ -336,7 +348,17 @@ pub(super) struct Resolved {
 /// A tenant's own rules, its tier's and the default tenant's. The first that sets a value decides.
 struct Layers<'a>([Option<&'a TenantRules>; 3]);
 
-impl Layers<'_> {
+impl<'a> Layers<'a> {
+    fn of(rules: &'a Rules, listed: Option<u32>, tier: Option<u32>) -> Self {
+        let (own, tier) =
+            (listed.map(|at| rules.tenants.at(at)), tier.map(|at| rules.tiers.at(at)));
+        Self([own, tier, Some(&rules.default_tenant)])
+    }
+
+    fn rates(&self) -> impl Iterator<Item = (Measure, Rate)> + use<'a> {
+        RateSet::first_of(self.0.into_iter().flatten().map(|layer| &layer.rates))
+    }
+
     fn first<T>(&self, get: impl Fn(&TenantRules) -> Option<T>) -> Option<T> {
         self.0.into_iter().flatten().find_map(get)
     }

@@ -3,13 +3,23 @@
 use std::collections::BTreeMap;
 
 use crate::name::{Name, NameMap};
+use crate::rate::{Measure, Rate};
 use crate::scheduler::clock::Time;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Throttle {
     /// Zero blocks.
     pub(crate) max_in_flight: u32,
+    pub(crate) request_rate: Option<Rate>,
+    pub(crate) cost_rate: Option<Rate>,
     pub(crate) expiry: Time,
+}
+
+#[cfg(test)]
+impl Throttle {
+    pub(crate) fn to(max_in_flight: u32, expiry: Time) -> Self {
+        Self { max_in_flight, request_rate: None, cost_rate: None, expiry }
+    }
 }
 
 /// An expiry, and a serial number that tells equal ones apart.
@@ -17,7 +27,7 @@ type ExpiryKey = (Time, u64);
 
 /// Invariant: `by_tenant` and `by_expiry` hold the same overrides.
 pub(super) struct Overrides {
-    by_tenant: NameMap<(u32, ExpiryKey)>,
+    by_tenant: NameMap<(Throttle, ExpiryKey)>,
     by_expiry: BTreeMap<ExpiryKey, Name>,
     by_lowercase: NameMap<Name>,
     last_serial: u64,
@@ -40,7 +50,15 @@ impl Overrides {
     }
 
     pub(super) fn max_in_flight(&self, tenant: &Name) -> Option<u32> {
-        self.by_tenant.get(tenant).map(|&(max_in_flight, _)| max_in_flight)
+        self.by_tenant.get(tenant).map(|(throttle, _)| throttle.max_in_flight)
+    }
+
+    pub(super) fn rates(&self, tenant: &Name) -> impl Iterator<Item = (Measure, Rate)> + use<> {
+        let rates = self
+            .by_tenant
+            .get(tenant)
+            .map(|(it, _)| [(Measure::Requests, it.request_rate), (Measure::Cost, it.cost_rate)]);
+        rates.into_iter().flatten().filter_map(|(measure, rate)| Some((measure, rate?)))
     }
 
     /// A tenant with an override whose name in lower case is `lowercase`.
@@ -53,9 +71,9 @@ impl Overrides {
             self.by_expiry.remove(&key);
             self.by_lowercase.remove(&tenant.to_lowercase());
         }
-        if let Some(Throttle { max_in_flight, expiry }) = throttle {
+        if let Some(throttle @ Throttle { expiry, .. }) = throttle {
             self.last_serial += 1;
-            self.by_tenant.insert(tenant.clone(), (max_in_flight, (expiry, self.last_serial)));
+            self.by_tenant.insert(tenant.clone(), (throttle, (expiry, self.last_serial)));
             self.by_expiry.insert((expiry, self.last_serial), tenant.clone());
             self.by_lowercase.insert(tenant.to_lowercase(), tenant.clone());
         }
@@ -85,7 +103,7 @@ mod tests {
         let at = |seconds| Time::ZERO.plus(Duration::from_secs(seconds));
         let mut overrides = Overrides::new();
         for (tenant, seconds) in [("a", 1), ("b", 2), ("c", 2), ("a", 3)] {
-            let throttle = Throttle { max_in_flight: 1, expiry: at(seconds) };
+            let throttle = Throttle::to(1, at(seconds));
             overrides.set(&Name::new(tenant), Some(throttle));
         }
         assert_eq!((overrides.expired(at(1)), overrides.next_expiry()), (None, at(2)));

@@ -134,7 +134,7 @@ impl Run {
             (&Operation::Override { tenant, max_in_flight, lifetime, evict }, _) => {
                 let expiry = self.now.plus(lifetime.max(Duration::from_millis(1)));
                 let throttle =
-                    max_in_flight.map(|max_in_flight| Throttle { max_in_flight, expiry });
+                    max_in_flight.map(|max_in_flight| Throttle::to(max_in_flight, expiry));
                 reference.set_override(&Name::new(tenant), throttle, evict);
                 let tenant = Name::new(tenant);
                 let mut left = scheduler.set_override(&tenant, throttle, events);

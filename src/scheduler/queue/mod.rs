@@ -590,6 +590,19 @@ impl Queue {
         tails.flatten().max_by_key(|tail| (length(tail), self.entries[tail.entry].arrival))
     }
 
+    /// How many of the tenant's waiting requests are sure to run before a new one of this class and subtenant.
+    pub(super) fn ahead_of(
+        &self,
+        tenant: &TenantFlows,
+        class: Class,
+        subtenant: Option<&Name>,
+    ) -> u32 {
+        let flows = self.flows.of(tenant).map(|id| &self.flows.tree[id]);
+        let above: u32 =
+            flows.filter(|flow| flow.lane.class() > class).map(|flow| flow.queued).sum();
+        above + self.flows.waiting_of(tenant, class, subtenant)
+    }
+
     /// The next request of one of the tenant's flows.
     pub(super) fn any_waiting(&mut self, tenant: &TenantFlows) -> Option<RequestId> {
         let flow = self.flows.of(tenant).find(|&flow| self.flows.tree[flow].queued > 0)?;

@@ -132,6 +132,17 @@ pub(super) struct NewRequest {
 pub(super) struct CostChange {
     pub(super) before: u64,
     pub(super) after: u64,
+    pub(super) is_final: bool,
+}
+
+impl CostChange {
+    /// What rates count before and after it: the estimate, until the known cost is final or above it.
+    pub(super) fn billed(self, estimate: u64) -> (u64, u64) {
+        (
+            self.before.max(estimate),
+            if self.is_final { self.after } else { self.after.max(estimate) },
+        )
+    }
 }
 
 impl Request {
@@ -327,7 +338,11 @@ impl Requests {
     pub(super) fn meter(&mut self, id: RequestId, cost: u64) -> Option<CostChange> {
         let running = self.running(id).filter(|running| !running.concluded)?;
         let after = running.metered.saturating_add(cost).min(MAX_COST);
-        Some(CostChange { before: std::mem::replace(&mut running.metered, after), after })
+        Some(CostChange {
+            before: std::mem::replace(&mut running.metered, after),
+            after,
+            is_final: false,
+        })
     }
 
     /// Makes the cost of a running request final, unless it is already.
@@ -341,7 +356,11 @@ impl Requests {
             Outcome::Unsettled => estimate.max(running.metered),
         };
         running.concluded = true;
-        Some(CostChange { before: std::mem::replace(&mut running.metered, after), after })
+        Some(CostChange {
+            before: std::mem::replace(&mut running.metered, after),
+            after,
+            is_final: true,
+        })
     }
 
     /// Makes the request safe from preemption, and returns whether it was not before.

@@ -20,6 +20,15 @@ impl<T> SideTable<T> {
         self.values.get(id.index()).or_else(paged)?.as_ref()
     }
 
+    #[inline]
+    pub(crate) fn get_mut<K>(&mut self, id: Id<K>) -> Option<&mut T> {
+        let (number, position) = locate(id.index());
+        self.values
+            .get_mut(id.index())
+            .or_else(|| self.pages.get_mut(number)?.values.get_mut(position))?
+            .as_mut()
+    }
+
     /// Returns the value that this replaces.
     #[inline]
     pub(crate) fn insert<K>(&mut self, id: Id<K>, value: T) -> Option<T> {

@@ -1,0 +1,206 @@
+//! Learns an upstream's rate limit from its refusals, and spaces requests to fit it.
+//!
+//! At a refusal the upstream's allowance is used up. What it accepted between two refusals, over the time
+//! between them, is therefore its limit, whether it counts by token bucket or by window. The pace restarts
+//! a little below that, and then rises slowly at first and faster later, as TCP CUBIC does (RFC 9438).
+
+use std::time::Duration;
+
+use crate::scheduler::clock::Time;
+
+/// The pace after a refusal, as a part of the limit.
+const RESTART: f64 = 0.95;
+/// After `x` cycles without a refusal, the pace has grown by `exp(GROWTH * x²)`.
+const GROWTH: f64 = 0.2;
+/// After this many cycles, nothing is paced any more.
+const LAST_CYCLE: f64 = 6.0;
+/// A cycle has at least this many requests, which keeps refusals to a few in a hundred.
+const SHORTEST_CYCLE: f64 = 50.0;
+/// In seconds. The pace grows no faster than this allows, however many requests there are.
+const QUICKEST_CYCLE: f64 = 0.5;
+/// Fewer accepted requests than this say nothing about the limit.
+const LEAST_ACCEPTED: u64 = 4;
+/// In requests a second.
+const SLOWEST: f64 = 0.05;
+/// How far back the first estimate looks.
+const HORIZON: Duration = Duration::from_secs(10);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
+/// Timers are this late at worst, so requests may catch up by as much.
+const TIMER_SLACK: Duration = Duration::from_millis(2);
+
+/// How many requests the upstream had accepted by some time.
+#[derive(Clone, Copy, Default)]
+struct Mark {
+    time: Time,
+    /// Of the requests up to this serial number, those that have not been refused so far.
+    serial: u64,
+    accepted: u64,
+}
+
+/// A request that the upstream refused.
+pub(crate) struct Refusal {
+    /// What `count_start` gave for it.
+    pub(crate) serial: u64,
+    pub(crate) started: Time,
+    /// For how long the upstream asked for silence.
+    pub(crate) pause: Option<Duration>,
+}
+
+#[derive(Clone, Copy)]
+struct Estimate {
+    /// In requests a second.
+    limit: f64,
+    /// In requests.
+    cycle: f64,
+    /// Growth is counted from here.
+    since: Mark,
+}
+
+#[derive(Default)]
+pub(super) struct Pacer {
+    started: u64,
+    last_start: Time,
+    refused: u64,
+    last_refused_serial: u64,
+    /// Two recent marks, for an estimate that leaves out a slow beginning.
+    older: Mark,
+    newer: Mark,
+    /// The ends of the last run of refusals, and of the one before.
+    last_run: Option<Mark>,
+    previous_run: Option<Mark>,
+    /// Where the present run of refusals began.
+    run_start: Mark,
+    estimate: Option<Estimate>,
+    next_start: Time,
+}
+
+impl Pacer {
+    /// No request should start before this.
+    pub(super) fn ready_at(&self) -> Time {
+        self.next_start
+    }
+
+    /// In requests a second, if there is one.
+    pub(super) fn pace(&self, now: Time) -> Option<f64> {
+        let Estimate { limit, cycle, since } = self.estimate?;
+        // Time counts too, so that a limit is forgotten in a lull.
+        let seconds = now.since(since.time).as_secs_f64();
+        let by_time = seconds / (2.0 * cycle / limit).max(30.0);
+        let cycles = ((self.started - since.serial) as f64 / cycle)
+            .min(seconds / QUICKEST_CYCLE)
+            .max(by_time);
+        (cycles < LAST_CYCLE).then(|| limit * RESTART * (GROWTH * cycles * cycles).exp())
+    }
+
+    /// A request has been given its turn.
+    pub(super) fn space(&mut self, now: Time) {
+        match self.pace(now) {
+            Some(pace) => {
+                let late = now.since(self.next_start).min(TIMER_SLACK);
+                self.next_start = now.plus(Duration::from_secs_f64(1.0 / pace)).minus(late);
+            }
+            None => (self.estimate, self.last_run, self.previous_run) = (None, None, None),
+        }
+    }
+
+    /// A request has gone to the upstream. Returns its serial number.
+    #[inline]
+    pub(super) fn count_start(&mut self, now: Time) -> u64 {
+        let here = Mark { time: now, serial: self.started, accepted: self.started - self.refused };
+        match self.estimate {
+            None if now > self.last_start.plus(HORIZON) || self.started == 0 => {
+                (self.older, self.newer) = (here, here)
+            }
+            None if now < self.newer.time.plus(HORIZON) => {}
+            Some(it)
+                if (here.accepted.saturating_sub(self.newer.accepted) as f64) < 0.75 * it.cycle => {
+            }
+            _ => (self.older, self.newer) = (self.newer, here),
+        }
+        (self.started, self.last_start) = (self.started + 1, now);
+        self.started
+    }
+
+    pub(super) fn refused(&mut self, Refusal { serial, started, pause }: Refusal, now: Time) {
+        if serial > self.started || self.refused >= self.started {
+            // It began before the pacer was last reset.
+            return;
+        }
+        (self.refused, self.last_refused_serial) =
+            (self.refused + 1, self.last_refused_serial.max(serial));
+        // Marks were made before it was known that this one would be refused.
+        let marks = [&mut self.older, &mut self.newer, &mut self.run_start].into_iter();
+        for mark in marks.chain(&mut self.last_run).chain(&mut self.previous_run) {
+            mark.accepted = mark.accepted.saturating_sub((serial <= mark.serial).into());
+        }
+        let (serial, time) =
+            (self.last_refused_serial, pause.map_or(started, |pause| now.plus(pause)));
+        let here = Mark { time, serial, accepted: serial.saturating_sub(self.refused) };
+
+        if here.accepted > self.run_start.accepted || self.last_run.is_none() {
+            self.run_start = Mark { time: now, ..here };
+        } else if pause.is_none() {
+            // Nothing gets through, so wait for a part of the time that this has lasted.
+            let backoff = (now.since(self.run_start.time) / 4).min(LONGEST_BACKOFF);
+            self.next_start = self.next_start.max(now.plus(backoff));
+        }
+        match self.last_run {
+            Some(last) if here.accepted >= last.accepted + LEAST_ACCEPTED => {
+                (self.previous_run, self.last_run) = (Some(last), Some(here));
+            }
+            Some(last) if here.accepted > last.accepted => {}
+            last => {
+                self.last_run =
+                    Some(Mark { time: last.map_or(time, |last| last.time.max(time)), ..here })
+            }
+        }
+        self.estimate_limit(here, pause.unwrap_or_default(), now);
+    }
+
+    fn estimate_limit(&mut self, here: Mark, pause: Duration, now: Time) {
+        // A burst at the start is no rate, so the first estimate is over a second at least.
+        let shortest = if self.previous_run.is_some() { 0.001 } else { 1.0 };
+        // A pause is usually rounded up to a whole second, in which the upstream had room again.
+        let end = here.time.minus(pause.min(Duration::from_secs(1)));
+        let measure = |from: Mark| {
+            let accepted = here.accepted.saturating_sub(from.accepted) as f64;
+            (accepted / end.since(from.time).as_secs_f64().max(shortest), accepted)
+        };
+        let is_recent = |older: &Mark| {
+            self.previous_run.is_none_or(|run| older.accepted > run.accepted + LEAST_ACCEPTED)
+        };
+        let marks = self.previous_run.into_iter().chain(Some(self.older).filter(is_recent));
+        let (limit, accepted) =
+            marks.map(measure).max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
+        let limit = match self.estimate {
+            _ if accepted >= LEAST_ACCEPTED as f64 => limit.max(SLOWEST),
+            earlier => earlier.map_or(1.0, |earlier| earlier.limit),
+        };
+        // Each refusal may cost a pause, so cycles grow until they are much longer than one.
+        let between_pauses = limit * (20.0 * pause.as_secs_f64()).min(20.0);
+        let cycle = between_pauses.clamp(accepted, 3.0 * accepted).max(SHORTEST_CYCLE);
+        let since = Mark { time: here.time.max(now), serial: self.started, ..here };
+        (self.estimate, self.newer) = (Some(Estimate { limit, cycle, since }), here);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_limit_is_what_was_accepted_over_the_time_and_the_pause_and_is_forgotten_in_a_lull() {
+        let (mut pacer, at) =
+            (Pacer::default(), |millis| Time::ZERO.plus(Duration::from_millis(millis)));
+        let serial = (0..=1000).map(|millis| pacer.count_start(at(millis))).max().unwrap();
+        assert_eq!(pacer.pace(at(1000)), None);
+        pacer.refused(
+            Refusal { serial, started: at(1000), pause: Some(Duration::from_secs(9)) },
+            at(1000),
+        );
+        assert_eq!(
+            (pacer.pace(at(10_000)), pacer.pace(at(600_000))),
+            (Some(100.0 * RESTART), None)
+        );
+    }
+}
