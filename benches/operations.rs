@@ -100,3 +100,10 @@ fn rate_limited_tenants<const IS_OVER_RATE: bool>(bencher: Bencher, tenants: usi
         assert_eq!(outcome.is_none(), IS_OVER_RATE);
     });
 }
+
+#[divan::bench(args = [100, 1_000_000])]
+fn turn_among_ready_tenants(bencher: Bencher, tenants: usize) {
+    let dispatcher = admission(Policy::builder()).dispatcher();
+    assert!((0..tenants).all(|n| dispatcher.mark_ready(Ticket::new(format!("tenant-{n:09}")))));
+    bencher.bench_local(|| drop(dispatcher.next().now_or_never().unwrap().unwrap().into_permit()));
+}

@@ -26,7 +26,8 @@
 //! |---|---|
 //! | protect an axum, tonic or hyper server | [`FairAdmissionLayer`], with `.http()` |
 //! | protect any other tower service | [`FairAdmissionLayer`] |
-//! | share a job runner or a consumer | [`Admission::acquire`] |
+//! | share other work in the process | [`Admission::acquire`] |
+//! | share a job queue in a database | [`Dispatcher`] |
 //! | set weights, queue limits and timeouts | [`PolicyBuilder`] |
 //! | share among a tenant's users, or take several slots | [`Ticket::subtenant`], [`Ticket::slots`] |
 //! | sell quotas, or share an upstream's rate limit | [`Rate`], [`Meter::rate_limited`] |
@@ -85,8 +86,8 @@ mod weight;
 #[cfg(feature = "admin")]
 pub use crate::admin::AdminService;
 pub use crate::admission::{
-    Acquire, Admission, Meter, OverrideSnapshot, PartitionSnapshot, Permit, SlotGuard, Snapshot,
-    SubtenantSnapshot, TenantSnapshot,
+    Acquire, Admission, Dispatcher, Meter, OverrideSnapshot, PartitionSnapshot, Permit, SlotGuard,
+    Snapshot, SubtenantSnapshot, TenantSnapshot, Turn,
 };
 #[cfg(feature = "http")]
 pub use crate::http::{

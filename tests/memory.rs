@@ -214,3 +214,16 @@ fn the_memory_of_a_burst_returns_without_further_traffic() {
     println!("a burst of 100,000 tenants: {peak:.1} MiB, and {left:.1} MiB two minutes later");
     assert!(peak > 40.0 && left < 8.0);
 }
+
+#[test]
+fn a_ready_tenant_takes_under_900_bytes() {
+    let count = std::env::var("READY_TENANTS").map_or(100_000, |count| count.parse().unwrap());
+    let memory = measure(|| {
+        let dispatcher = admission(policy(1)).dispatcher();
+        assert!(
+            (0..count).all(|n| dispatcher.mark_ready(Ticket::new(n.to_string()).route("jobs")))
+        );
+    });
+    println!("{count} ready tenants: {:.0} MiB", memory.bytes_max as f64 / MIB);
+    assert!(memory.bytes_max < 900 * count);
+}

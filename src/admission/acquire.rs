@@ -108,7 +108,7 @@ impl Pending {
 /// A waker without data belongs to no task. Its caller, such as `now_or_never`, would take a yield to
 /// mean that the request has to wait.
 #[inline]
-fn cooperate(cx: &mut Context<'_>) -> Poll<()> {
+pub(super) fn cooperate(cx: &mut Context<'_>) -> Poll<()> {
     if !cx.waker().data().is_null() {
         ready!(coop::poll_proceed(cx)).made_progress();
     }

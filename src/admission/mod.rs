@@ -3,6 +3,7 @@
 mod acquire;
 mod blocking;
 mod ceiling;
+mod dispatcher;
 mod feed;
 mod handle;
 mod latency;
@@ -17,6 +18,7 @@ mod snapshot;
 mod state;
 mod sync;
 mod timer;
+mod turn;
 mod waiters;
 
 use std::fmt;
@@ -29,6 +31,7 @@ use tokio::sync::watch;
 pub use self::acquire::Acquire;
 pub(crate) use self::acquire::Pending;
 pub(crate) use self::blocking::Prelude;
+pub use self::dispatcher::Dispatcher;
 use self::feed::{Feed, Watcher};
 pub(crate) use self::handle::{Levels, PartitionHandle};
 pub(crate) use self::latency::Timings;
@@ -41,6 +44,7 @@ use self::routes::{Route, Routes, Table};
 pub use self::snapshot::{
     OverrideSnapshot, PartitionSnapshot, Snapshot, SubtenantSnapshot, TenantSnapshot,
 };
+pub use self::turn::Turn;
 use crate::name::Name;
 use crate::policy::{Override, Policy, PolicyError, Rules};
 use crate::rejection::{Reason, Rejection, Verdict};
@@ -192,6 +196,11 @@ impl Admission {
             (request, partition.collect(state, request, events))
         });
         Permit::running(partition, request, admitted)
+    }
+
+    /// A new [`Dispatcher`], with no tenant ready. Make one for each table or queue of jobs.
+    pub fn dispatcher(&self) -> Dispatcher {
+        Dispatcher::new(self.clone())
     }
 
     #[inline]

@@ -140,6 +140,7 @@ impl Partition {
         let mut requests = events.iter().filter_map(|event| Some(waiters.take(event.wake?)));
         // The first is kept apart, so that an operation that wakes one request allocates nothing.
         let (first, mut others) = (requests.next(), requests.collect::<Vec<_>>());
+        others.extend(events.woken_calls().map(|call| waiters.take_call(call)));
         if waiters.is_drain_awaited() {
             // A grant that nobody collects must not keep the partition from draining.
             scheduler.enter_deferred();

@@ -200,3 +200,23 @@ fn reconfigure_against_acquire() {
     });
     assert_eq!(had_to_wait, [false, true]);
 }
+
+#[test]
+fn mark_ready_against_nothing_to_do() {
+    let was_marked_first = explore(1, |admission| {
+        let dispatcher = admission.dispatcher();
+        dispatcher.mark_ready(ticket());
+        let (turn, producer) = (block_on(dispatcher.next()).unwrap(), dispatcher.clone());
+        let marking = spawn(move || producer.mark_ready(ticket()));
+        turn.nothing_to_do();
+        let mut next = pin!(dispatcher.next());
+        let first_poll = next.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+        let was_ready = first_poll.is_ready();
+        if !was_ready {
+            block_on(next).unwrap().nothing_to_do();
+        }
+        assert!(marking.join().unwrap());
+        was_ready
+    });
+    assert_eq!(was_marked_first, [false, true]);
+}

@@ -2,7 +2,7 @@
 
 use std::task::Waker;
 
-use crate::scheduler::{RequestId, SideTable};
+use crate::scheduler::{CallId, RequestId, SideTable};
 use crate::unwind::contain;
 
 /// A waker that has been taken out, to be woken or dropped once the lock is free. Both run the
@@ -41,6 +41,8 @@ pub(super) struct DrainKey(u64);
 #[derive(Default)]
 pub(super) struct Waiters {
     requests: SideTable<Waker>,
+    /// Those of a dispatcher's calls.
+    calls: SideTable<Waker>,
     draining: Vec<(DrainKey, Waker)>,
     last_key: u64,
 }
@@ -63,6 +65,15 @@ impl Waiters {
     #[inline]
     pub(super) fn take(&mut self, id: RequestId) -> Taken {
         Taken(self.requests.take(id))
+    }
+
+    /// The call must have no waker.
+    pub(super) fn insert_call(&mut self, id: CallId, waker: &Waker) {
+        self.calls.insert(id, waker.clone());
+    }
+
+    pub(super) fn take_call(&mut self, id: CallId) -> Taken {
+        Taken(self.calls.take(id))
     }
 
     #[inline]

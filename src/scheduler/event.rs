@@ -2,6 +2,7 @@
 
 use arrayvec::ArrayVec;
 
+use super::backlogs::CallId;
 use super::ids::RequestId;
 use super::slots::Turn;
 use crate::decision::Decision;
@@ -23,6 +24,7 @@ pub(crate) struct Events {
 struct Overflow {
     earlier: Vec<Event>,
     warnings: Vec<Warning>,
+    woken_calls: Vec<CallId>,
     ceiling_change: Option<CeilingChange>,
 }
 
@@ -58,6 +60,14 @@ impl Events {
     #[cold]
     fn spill(&mut self) {
         self.overflow.get_or_insert_default().earlier.extend(self.latest.drain(..));
+    }
+
+    pub(super) fn wake_call(&mut self, call: CallId) {
+        self.overflow.get_or_insert_default().woken_calls.push(call);
+    }
+
+    pub(crate) fn woken_calls(&self) -> impl Iterator<Item = CallId> {
+        self.overflow.iter().flat_map(|overflow| &overflow.woken_calls).copied()
     }
 
     #[cold]

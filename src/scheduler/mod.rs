@@ -4,6 +4,7 @@
 //! [`tick`](Scheduler::tick), which starts each operation, and decisions go out as [`Events`]. This
 //! file only puts the components' calls in order. Each component owns its state and its rules.
 
+mod backlogs;
 mod clock;
 mod config;
 mod dispatch;
@@ -26,6 +27,8 @@ mod wide;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use self::backlogs::{BacklogId, CallId, ClaimRef, ClaimResult};
+use self::backlogs::{Backlogs, Change, ReadyId};
 use self::clock::Clock;
 pub(crate) use self::clock::{Time, Wait};
 use self::config::{Config, Resolved, TenantConfig};
@@ -60,6 +63,8 @@ use crate::ticket::{Class, MAX_COST, PerClass, Ticket};
 
 /// The most requests or tenants that one step works on, which keeps each hold of the lock short.
 const BATCH: usize = 256;
+/// A turn that nobody collects within this time is taken back.
+const TURN_GRACE: Duration = Duration::from_secs(1);
 
 /// A request that has begun to run.
 #[derive(Clone, Copy, Debug)]
@@ -93,6 +98,18 @@ struct Arrival<'a> {
     lane: LaneId,
 }
 
+/// The answer to a dispatcher's call.
+pub(crate) enum NextTurn {
+    /// The owner must `collect` the request, and later call `end_claim`.
+    Granted {
+        request: RequestRef,
+        claim: ClaimRef,
+        ticket: Box<Ticket>,
+    },
+    Pending,
+    Closed,
+}
+
 /// Whose requests an upstream has a limit for.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Scope {
@@ -120,6 +137,7 @@ pub(crate) struct Scheduler {
     queue: Queue,
     wide: WideRequests,
     rates: Rates,
+    backlogs: Backlogs,
     rejections: FrequentTenants,
     observations: Observations,
     shed: ShedDemand,
@@ -144,6 +162,7 @@ impl Scheduler {
             requests: Requests::new(),
             queue,
             wide: WideRequests::default(),
+            backlogs: Backlogs::default(),
             rates: Rates::new(&limits, seed),
             rejections: FrequentTenants::default(),
             observations: Observations::default(),
@@ -481,7 +500,10 @@ impl Scheduler {
 
     #[inline(never)]
     fn update_tenant(&mut self, arrival: &Arrival) -> TenantId {
-        if let Some(id) = arrival.tenant {
+        // A dispatch since the arrival was identified may have brought its tenant back.
+        let unparked =
+            || self.backlogs.is_in_use().then(|| self.tenants.get(&arrival.ticket.tenant))?;
+        if let Some(id) = arrival.tenant.or_else(unparked) {
             self.set_tenant_config(id, arrival.config);
             return id;
         }
@@ -490,8 +512,9 @@ impl Scheduler {
 
     #[inline(never)]
     fn add_tenant(&mut self, hash: NameHash, name: &Name, config: TenantConfig) -> TenantId {
-        // Forgetting two for each one added shrinks the table after a peak.
-        _ = self.forget_one(1) && self.forget_one(1);
+        // Forgetting two for each one added shrinks the table after a peak. A backlog's tenants are
+        // added in the middle of other operations, whose ids must stay good.
+        _ = !self.backlogs.is_in_use() && self.forget_one(1) && self.forget_one(1);
         let id = self.tenants.insert(hash, name, config, &self.clock);
         self.update_rates(id);
         id
@@ -570,7 +593,7 @@ impl Scheduler {
         if let Request { stage: Stage::Waiting, tenant, .. } = self.requests[request.id] {
             if !may_wait {
                 self.reject(request.id, Reason::QueueFull, out);
-            } else if self.tenants[tenant].queued > arrival.config.max_queued {
+            } else if self.tenants[tenant].places() > arrival.config.max_queued {
                 self.reject(request.id, Reason::TenantQueueFull, out);
             } else {
                 self.expire(out);
@@ -604,10 +627,10 @@ impl Scheduler {
     /// The request to displace so that this one can wait, or `None` if there is room.
     #[inline]
     fn find_place(&mut self, arrival: &Arrival) -> Result<Option<RequestId>, Reason> {
-        let queued = arrival.tenant.map_or(0, |id| self.tenants[id].queued);
+        let queued = arrival.tenant.map_or(0, |id| self.tenants[id].places());
         let reason = match queued >= arrival.config.max_queued {
             true => Reason::TenantQueueFull,
-            false if self.queue.len() >= self.limits().queue_budget => Reason::QueueFull,
+            false if self.queue.places() >= self.limits().queue_budget => Reason::QueueFull,
             false => return Ok(None),
         };
         let may_displace = self.limits().displacement && self.limits().queue_budget > 0;
@@ -640,10 +663,19 @@ impl Scheduler {
 
     #[inline]
     fn enqueue(&mut self, arrival: &Arrival, out: &mut Events) -> RequestRef {
+        out.push(Kind::Queued, self.labels(&arrival.config, arrival.lane));
+        self.add_to_queue(arrival, false)
+    }
+
+    #[inline]
+    fn add_to_queue(&mut self, arrival: &Arrival, is_standing: bool) -> RequestRef {
         debug_assert!(self.requests.oldest_deferred().is_none());
         let Arrival { ticket, ref config, lane, .. } = *arrival;
         let mut new = self.accept(arrival, self.config.timeout(ticket, lane.class()));
-        if self.limits().deadline_aware {
+        if is_standing {
+            new.deadline = Time::NEVER;
+            *self.tenants.standing_mut(new.tenant) += 1;
+        } else if self.limits().deadline_aware {
             let (patience, now) = (&self.tenants[new.tenant].patience, self.clock.now());
             let wait = patience.longest_wait(ticket.timeout, self.latency, self.clock.period());
             if let Some(early) = wait.map(|wait| now.plus(wait)).filter(|&at| at < new.deadline) {
@@ -667,9 +699,8 @@ impl Scheduler {
         let new = NewEntry { request: request.id, lane, group, subtenant, load, slots, arrival };
         let mut owner = self.tenants.owner(tenant);
         let entry = self.queue.insert(&mut owner, new, &self.config);
-        self.queue.enqueue(entry, owner.flows);
+        self.queue.enqueue(entry, owner.flows, is_standing);
         self.requests.attach(request.id, entry);
-        out.push(Kind::Queued, self.labels(config, lane));
         request
     }
 
@@ -693,7 +724,13 @@ impl Scheduler {
     #[inline]
     fn dispatch(&mut self, out: &mut Events) {
         self.is_mid_dispatch = false;
-        if (self.queue.is_contended() || self.wide.is_keeping_slots()) && !self.closed {
+        if self.backlogs.is_in_use() {
+            // Two come back for each turn that is given, so that the parked ones dwindle.
+            _ = self.unpark(out) && self.unpark(out);
+        }
+        if (self.queue.is_contended() || self.wide.is_keeping_slots() || self.backlogs.is_in_use())
+            && !self.closed
+        {
             if self.may_leave_slots_free() {
                 self.dispatch_carefully(out)
             } else {
@@ -718,7 +755,7 @@ impl Scheduler {
     /// Whether a request may have to wait although a slot is free for it.
     #[inline]
     fn may_leave_slots_free(&self) -> bool {
-        self.wide.is_in_use() || self.rates.is_in_use()
+        self.wide.is_in_use() || self.rates.is_in_use() || self.backlogs.is_in_use()
     }
 
     #[inline]
@@ -741,19 +778,28 @@ impl Scheduler {
     #[inline(never)]
     fn dispatch_carefully(&mut self, out: &mut Events) {
         self.rates.hold_until(None);
-        self.is_mid_dispatch = (0..BATCH).all(|_| self.dispatch_step(out) == Some(true));
+        self.is_mid_dispatch = (0..BATCH).all(|_| {
+            self.dispatch_step(out).unwrap_or_else(|| !self.slots.is_full() && self.unpark(out))
+        });
     }
 
     /// Returns whether it changed anything, or `None` if it is nobody's turn.
     fn dispatch_step(&mut self, out: &mut Events) -> Option<bool> {
         let kept = self.wide.next(&mut self.slots, self.config.limits(), self.clock.now());
-        let ready = kept.filter(|&kept| self.fit(kept) != Fit::TooFewFree);
+        let ready = kept.filter(|&kept| {
+            self.fit(kept) != Fit::TooFewFree || self.backlogs.is_unwanted(kept.offer.request)
+        });
         let (choice, preemption) = match ready.or_else(|| self.order().next()) {
             Some(choice) => (choice, None),
             None => self.order().preemption_beside(kept).map(|(choice, it)| (choice, Some(it)))?,
         };
         let (id, now) = (choice.offer.request, self.clock.now());
-        let Request { tenant, cost, .. } = self.requests[id];
+        let Request { tenant, cost, is_standing, .. } = self.requests[id];
+        if is_standing && self.backlogs.is_unwanted(id) {
+            let is_in_the_way =
+                kept.is_some() || self.queue.places() > 0 || self.backlogs.is_any_asked_for();
+            return Some(is_in_the_way.then(|| self.park(id, out)).is_some());
+        }
         if self.rates.is_in_use() && !self.limits().observe {
             if self.review_rates(tenant, Some(cost)) {
                 self.wide.release(id, &mut self.slots);
@@ -768,6 +814,7 @@ impl Scheduler {
         let has_preempted = preemption.map(|preemption| self.preempt(preemption, out)).is_some();
         match if ready.is_none() && choice.offer.slots == 1 { Fit::Fits } else { self.fit(choice) }
         {
+            Fit::Fits if is_standing => self.grant_turn(choice, out),
             Fit::Fits => self.grant(choice, out),
             Fit::TooFewFree => {
                 return Some(self.wide.keep_slots_for(choice, &self.slots) || has_preempted);
@@ -806,7 +853,7 @@ impl Scheduler {
 
     #[inline]
     fn grant(&mut self, Choice { class, offer, turn }: Choice, out: &mut Events) {
-        let Request { tenant, lane, cost, .. } = self.requests[offer.request];
+        let Request { tenant, lane, cost, is_standing, .. } = self.requests[offer.request];
         // Promotion and headroom would be for nothing if the slot could be taken straight back.
         let preemptible = self.limits().preemption.is_some() && turn == Turn::Ordinary;
         let exposure = self.exposure(preemptible);
@@ -820,7 +867,10 @@ impl Scheduler {
         let allotment = Allotment { slots, load: rate.max(cost), is_out_of_turn, exposure };
         self.queue.dispatch(offer.entry, self.tenants.owner(tenant).flows, eligibility, allotment);
         self.requests.grant(offer.request, slots, turn, preemptible, self.clock.now());
-        let kind = Kind::Dispatched { from: Claim::Place, turn };
+        let kind = Kind::Dispatched {
+            from: if is_standing { Claim::Nothing } else { Claim::Place },
+            turn,
+        };
         out.push_and_wake(kind, labels, offer.request);
         out.push_widened(i32::from(slots) - 1, labels);
         if self.rates.is_in_use() {
@@ -956,7 +1006,15 @@ impl Scheduler {
     /// Releases what a request holds that has not begun to run, and says what that was.
     fn withdraw(&mut self, id: RequestId, out: &mut Events) -> Option<Claim> {
         match self.requests[id] {
-            Request { stage: Stage::Waiting, entry: Some(entry), tenant, cost, .. } => {
+            Request {
+                stage: Stage::Waiting,
+                entry: Some(entry),
+                tenant,
+                cost,
+                is_standing,
+                ..
+            } => {
+                *self.tenants.standing_mut(tenant) -= u32::from(is_standing);
                 self.requests.clear_deadline(id);
                 self.queue.withdraw(entry, &self.tenants[tenant].flows);
                 self.tenants.withdraw(tenant, cost, &self.clock);
@@ -985,7 +1043,10 @@ impl Scheduler {
 
     /// Rejects a request that has not begun to run.
     fn reject(&mut self, id: RequestId, reason: Reason, out: &mut Events) {
-        let Request { tenant, entry, .. } = self.requests[id];
+        let Request { tenant, entry, is_standing, .. } = self.requests[id];
+        if is_standing {
+            return self.park(id, out);
+        }
         let Tenant { name, config, .. } = &self.tenants[tenant];
         self.rejections.count(self.tenants.hash(name), name, self.clock.period());
         if matches!(reason, Reason::TimedOut | Reason::QueueFull) {
@@ -1215,6 +1276,135 @@ impl Scheduler {
         }
     }
 
+    // Backlogs outside the process.
+
+    pub(crate) fn open_backlog(&mut self) -> BacklogId {
+        self.backlogs.open()
+    }
+
+    /// Returns whether to call again.
+    pub(crate) fn close_backlog_step(
+        &mut self,
+        id: BacklogId,
+        cursor: &mut Cursor,
+        out: &mut Events,
+    ) -> bool {
+        let changes = self.backlogs.close_step(id, cursor, BATCH);
+        let has_more =
+            changes.map(|all| all.into_iter().for_each(|change| self.apply(change, out))).is_some();
+        self.dispatch(out);
+        has_more
+    }
+
+    pub(crate) fn mark_ready(
+        &mut self,
+        backlog: BacklogId,
+        ticket: Ticket,
+        out: &mut Events,
+    ) -> bool {
+        let is_marked =
+            self.backlogs.mark(backlog, ticket).map(|change| self.apply(change, out)).is_some();
+        self.dispatch(out);
+        is_marked
+    }
+
+    fn apply(&mut self, Change { withdraw, offer }: Change, out: &mut Events) {
+        if let Some(id) = withdraw {
+            self.withdraw(id, out);
+            self.requests.remove(id);
+        }
+        offer.into_iter().for_each(|ready| self.offer(ready, out));
+    }
+
+    /// Puts a ready tenant's standing request in the queue.
+    fn offer(&mut self, ready: ReadyId, out: &mut Events) {
+        if !self.closed {
+            self.enter_deferred();
+            let ticket = self.backlogs.ticket(ready);
+            let arrival = self.identify(&ticket, out);
+            if ticket.slots > 1 {
+                self.wide.begin_use();
+            }
+            let id = self.add_to_queue(&arrival, true).id;
+            self.requests.set_standing(id, true);
+            self.backlogs.offered(ready, id);
+        }
+    }
+
+    /// Takes a standing request out of the queue, or takes back its slot.
+    fn park(&mut self, id: RequestId, out: &mut Events) {
+        if self.withdraw(id, out) == Some(Claim::Slot) {
+            out.push(Kind::Cancelled { from: Claim::Slot }, self.labels_of(id));
+        }
+        self.requests.remove(id);
+        self.backlogs.park(id).into_iter().for_each(|call| out.wake_call(call));
+    }
+
+    /// Returns whether there was a parked tenant that somebody is asking for.
+    fn unpark(&mut self, out: &mut Events) -> bool {
+        self.backlogs.unpark().map(|ready| self.offer(ready, out)).is_some()
+    }
+
+    fn grant_turn(&mut self, choice: Choice, out: &mut Events) {
+        let id = choice.offer.request;
+        *self.tenants.standing_mut(self.requests[id].tenant) -= 1;
+        self.grant(choice, out);
+        self.requests.set_deadline(id, self.clock.now().plus(TURN_GRACE));
+        if let Some((call, offer)) = self.backlogs.grant(id) {
+            out.wake_call(call);
+            self.apply(Change { withdraw: None, offer }, out);
+        }
+    }
+
+    /// The owner must `remove_call` it.
+    pub(crate) fn add_call(&mut self, backlog: BacklogId) -> CallId {
+        self.backlogs.add_call(backlog)
+    }
+
+    pub(crate) fn next_turn(&mut self, call: CallId, out: &mut Events) -> NextTurn {
+        if self.closed {
+            return NextTurn::Closed;
+        }
+        if self.backlogs.granted(call).is_none() {
+            self.backlogs.set_asking(call, true);
+            self.dispatch(out);
+        }
+        let Some((id, claim, ticket)) = self.backlogs.collect(call) else {
+            return NextTurn::Pending;
+        };
+        self.requests.set_standing(id, false);
+        NextTurn::Granted { request: self.requests.reference(id), claim, ticket: Box::new(ticket) }
+    }
+
+    pub(crate) fn remove_call(&mut self, call: CallId, out: &mut Events) {
+        self.backlogs.granted(call).into_iter().for_each(|id| self.park(id, out));
+        self.backlogs.remove_call(call);
+        self.dispatch(out);
+    }
+
+    /// A turn has been used or given up. `request` is its request, unless that goes on as a job.
+    pub(crate) fn end_claim(
+        &mut self,
+        claim: ClaimRef,
+        result: ClaimResult,
+        request: Option<RequestId>,
+        out: &mut Events,
+    ) {
+        let change = self.backlogs.end_claim(claim, result);
+        self.apply(change, out);
+        if let Some(id) = request {
+            self.conclude(id, Outcome::Refunded, out);
+            if self.requests[id].metered().is_some() {
+                out.push(Kind::Released { settled: None }, self.labels_of(id));
+                self.rates.return_request_to_partition(self.clock.now());
+                // A claim that keeps failing must cost slot time, or its tenant would always be next.
+                self.vacate(id, (result == ClaimResult::Abandoned).then_some(0), out);
+            }
+            self.requests.remove(id);
+        }
+        self.dispatch(out);
+    }
+
     // Changes from outside. Those that return a `bool` are steps, and say whether to call again.
 
     /// Puts a new policy in force, and returns the old one. It takes the place of a tick, whose events
@@ -1352,6 +1542,7 @@ impl Scheduler {
     /// Rejects every request that arrives from now on, and some of those that wait.
     pub(crate) fn close_step(&mut self, cursor: &mut Cursor, out: &mut Events) -> bool {
         self.closed = true;
+        std::iter::from_fn(|| self.backlogs.dismiss_call()).for_each(|call| out.wake_call(call));
         for id in self.requests.scan(cursor, BATCH).into_iter().flatten() {
             if matches!(self.requests[id].stage, Stage::Waiting) {
                 self.reject(id, Reason::Closed, out);
@@ -1432,13 +1623,19 @@ impl Scheduler {
     pub(crate) fn classes(&self) -> PerClass<Occupancy> {
         PerClass::from_fn(|class| Occupancy {
             in_flight: self.slots.class_in_flight(class),
-            queued: self.queue.class_len(class),
+            queued: self.queue.class_places(class),
         })
     }
 
     #[inline]
     pub(crate) fn occupancy(&self) -> Occupancy {
-        Occupancy { in_flight: self.slots.in_flight(), queued: self.queue.len() }
+        Occupancy { in_flight: self.slots.in_flight(), queued: self.queue.places() }
+    }
+
+    /// Whether a request waits, or a tenant is ready.
+    #[inline]
+    pub(crate) fn is_anyone_waiting(&self) -> bool {
+        self.queue.places() > 0 || (self.queue.len() > 0 && self.backlogs.is_any_asked_for())
     }
 
     /// How many requests have been rejected because they could not have been answered in time.
@@ -1512,7 +1709,9 @@ impl Scheduler {
             usage.update(&self.clock);
             TenantReport {
                 in_flight: tenant.in_flight as usize,
-                queued: tenant.queued as usize,
+                queued: tenant.places() as usize,
+                // A ready tenant's demand is unknown, so it asks for twice what it has.
+                shed: if tenant.standing > 0 { tenant.in_flight.max(1) as usize } else { 0 },
                 usage: usage.used(),
                 mean_wait: usage.mean_wait(),
                 ..describe(&tenant.name, &tenant.config, group, &self.config)

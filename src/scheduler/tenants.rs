@@ -24,6 +24,8 @@ pub(super) struct Tenant {
     pub(super) config: TenantConfig,
     pub(super) flows: TenantFlows,
     pub(super) queued: u32,
+    /// How many of those are standing requests, which take no place.
+    pub(super) standing: u32,
     /// In slots.
     pub(super) in_flight: u32,
     /// The slots below its cap that are kept for its next request, beyond the first.
@@ -42,6 +44,11 @@ impl Tenant {
         self.queued == 0 && self.in_flight == 0
     }
 
+    #[inline]
+    pub(super) fn places(&self) -> u32 {
+        self.queued - self.standing
+    }
+
     /// What it holds under this cap.
     #[inline]
     pub(super) fn holding(&self, cap: u32) -> Holding {
@@ -49,10 +56,10 @@ impl Tenant {
     }
 
     /// As `holding`, for its next request. A wide one needs more room, but never more than the cap.
-    /// Over its rate, it has no room.
+    /// Over its rate it has no room, and nor has it for a turn while it is blocked.
     #[inline]
     pub(super) fn holding_for_next(&self, cap: u32) -> Holding {
-        if self.is_over_rate {
+        if self.is_over_rate || (self.standing > 0 && self.config.blocked) {
             return self.holding(0);
         }
         self.holding(cap - u32::from(self.kept).min(cap.saturating_sub(1)))
@@ -137,6 +144,7 @@ impl Tenants {
             config,
             flows: TenantFlows::default(),
             queued: 0,
+            standing: 0,
             in_flight: 0,
             kept: 0,
             is_over_rate: false,
@@ -170,6 +178,10 @@ impl Tenants {
     pub(super) fn schedule_sweep(&mut self, now: Time) {
         let is_large = self.table.items.has_pages();
         self.next_sweep = if is_large { now.plus(HALF_LIFE) } else { Time::NEVER };
+    }
+
+    pub(super) fn standing_mut(&mut self, id: TenantId) -> &mut u32 {
+        &mut self.table.items[id].standing
     }
 
     pub(super) fn set_over_rate(&mut self, id: TenantId, is_over_rate: bool) {

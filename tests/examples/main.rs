@@ -8,7 +8,6 @@ mod axum_server;
 mod client;
 #[path = "../../examples/hyper_server.rs"]
 mod hyper_server;
-#[path = "../../examples/job_runner.rs"]
 mod job_runner;
 #[path = "../../examples/noisy_neighbor/main.rs"]
 mod noisy_neighbor;
@@ -134,13 +133,6 @@ async fn tonic_server_holds_slots_for_streams_and_gives_clients_the_right_status
     }
     admission.close();
     assert_eq!(check("acme").await.unwrap().unwrap_err().code(), Code::Unavailable);
-}
-
-#[tokio::test(start_paused = true)]
-async fn job_runner_does_not_make_a_small_tenant_wait_for_a_large_backlog() {
-    let order = job_runner::run(&[("a-large", 2_000), ("b-small", 20)]).await.unwrap();
-    assert_eq!(order.len(), 2_020);
-    assert!(order.iter().rposition(|&tenant| tenant == "b-small").unwrap() < 60);
 }
 
 #[tokio::test]

@@ -3,6 +3,7 @@
 mod combined;
 mod crowds;
 mod incidents;
+mod jobs;
 mod max_min;
 mod oracle;
 mod rates;

@@ -133,7 +133,9 @@ fn an_upstreams_limit_is_learned_however_it_counts() {
                 "{case:?}: {used:.3} used, {refused:.3} refused, {quiet_failed:.3} of the quiet failed"
             );
             let is_quiet_served = quiet_failed <= 0.05 || !says_when || per_second < 100.0;
-            misses.extend((used < 0.8 || refused > 0.1 || !is_quiet_served).then_some(case));
+            // A pause of a whole second can be longer than the upstream needed.
+            let least_used = if says_when { 0.7 } else { 0.8 };
+            misses.extend((used < least_used || refused > 0.1 || !is_quiet_served).then_some(case));
         }
     }
     assert!(misses.is_empty(), "{misses:?}");

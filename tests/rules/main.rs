@@ -3,6 +3,7 @@
 mod bad_input;
 mod capacity;
 mod charging;
+mod dispatcher;
 mod habits;
 mod hangs;
 mod layer;

@@ -6,7 +6,7 @@ use std::task::Poll;
 use fastrand::Rng;
 use tower_fair_admission::{
     Acquire, Charge, Class, Override, Permit, PolicyBuilder, ProfilePolicy, Rate, Reason,
-    TenantPolicy, Ticket,
+    TenantPolicy, Ticket, Turn,
 };
 
 use crate::support::{Line, Metrics, admission, counts, policy, poll_once, secs, seeds};
@@ -124,15 +124,22 @@ fn random_ticket(rng: &mut Rng) -> Ticket {
 
 /// The scheduler's own assertions check its counts at each step.
 #[tokio::test(start_paused = true)]
-async fn any_mix_of_widths_subtenants_and_rates_keeps_moving_and_leaves_nothing_behind() {
+async fn any_mix_of_widths_subtenants_rates_and_turns_keeps_moving_and_leaves_nothing_behind() {
     for seed in seeds(400) {
         let (rng, metrics) = (&mut Rng::with_seed(seed), Metrics::install());
         let charge = if rng.bool() { Charge::Cost } else { Charge::SlotTime };
         let admission = admission(random_policy(rng, charge));
         let (mut waiting, mut running) = (Vec::<Pin<Box<Acquire>>>::new(), Vec::<Permit>::new());
+        let (dispatchers, mut calls, mut turns) =
+            ([(); 2].map(|()| admission.dispatcher()), Vec::new(), Vec::<Turn>::new());
         for step in 0.. {
             let before = counts(&admission).0;
-            let action = if step < 300 { rng.u8(..40) } else { 20 };
+            let action =
+                if step < 300 { rng.u8(..if seed % 2 == 0 { 40 } else { 56 }) } else { 20 };
+            if step == 300 {
+                calls.clear();
+                turns.clear();
+            }
             match action {
                 0..18 => waiting.push(Box::pin(admission.acquire(random_ticket(rng)))),
                 18 => running.extend(admission.try_acquire(random_ticket(rng))),
@@ -155,7 +162,18 @@ async fn any_mix_of_widths_subtenants_and_rates_keeps_moving_and_leaves_nothing_
                     .iter()
                     .take(1)
                     .for_each(|permit| permit.meter().tenant_rate_limited(Some(secs(0.3)))),
+                40..44 => assert!(dispatchers[rng.usize(..2)].mark_ready(random_ticket(rng))),
+                44..49 => calls.push(Box::pin(dispatchers[rng.usize(..2)].next())),
+                49 => drop(calls.pop()),
+                50..53 => running.extend(turns.pop().map(Turn::into_permit)),
+                53 | 54 => turns.pop().into_iter().for_each(Turn::nothing_to_do),
+                55 => drop(turns.pop()),
                 _ => tokio::time::advance(secs(0.3 * rng.f64())).await,
+            }
+            if rng.bool() {
+                calls.retain_mut(|call| {
+                    poll_once(call.as_mut()).map(|turn| turns.extend(turn)).is_pending()
+                });
             }
             waiting.retain_mut(|future| match poll_once(future.as_mut()) {
                 Poll::Ready(outcome) => (running.extend(outcome), false).1,

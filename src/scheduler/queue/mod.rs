@@ -47,6 +47,8 @@ struct Entry {
     start: Start,
     /// The slots that it asks for, and then those that it holds.
     slots: u16,
+    /// A standing request takes no place, so it is neither ranked nor displaced.
+    is_standing: bool,
     exposure: Exposure,
 }
 
@@ -110,6 +112,9 @@ pub(super) struct Queue {
     entries: Arena<Entry, EntryKey>,
     queued: usize,
     by_class: PerClass<usize>,
+    /// These two leave standing requests out.
+    places: usize,
+    places_by_class: PerClass<usize>,
     lanes: Lanes,
     /// It is `None` while profiles go oldest first.
     profile_shares: Option<ProfileShares>,
@@ -128,6 +133,8 @@ impl Queue {
             entries: Arena::default(),
             queued: 0,
             by_class: PerClass::default(),
+            places: 0,
+            places_by_class: PerClass::default(),
             lanes: Lanes::new(rules, &mut flows.tree),
             profile_shares: None,
             flows,
@@ -161,6 +168,15 @@ impl Queue {
     #[inline]
     pub(super) fn class_len(&self, class: Class) -> usize {
         self.by_class[class]
+    }
+
+    #[inline]
+    pub(super) fn places(&self) -> usize {
+        self.places
+    }
+
+    pub(super) fn class_places(&self, class: Class) -> usize {
+        self.places_by_class[class]
     }
 
     pub(super) fn flow_count(&self) -> usize {
@@ -229,6 +245,7 @@ impl Queue {
             started: 0,
             start: Start::default(),
             slots,
+            is_standing: false,
             exposure: Exposure::Uncounted,
         });
         if let Some(name) = subtenant {
@@ -239,7 +256,8 @@ impl Queue {
     }
 
     #[inline]
-    pub(super) fn enqueue(&mut self, id: EntryId, tenant: &TenantFlows) {
+    pub(super) fn enqueue(&mut self, id: EntryId, tenant: &TenantFlows, is_standing: bool) {
+        self.entries[id].is_standing = is_standing;
         let Entry { flow, arrival, .. } = self.entries[id];
         let member = self.flows.member_of(flow, id);
         self.flows.fifo(flow, member).push(&mut self.entries, Entry::links, id);
@@ -255,8 +273,12 @@ impl Queue {
             *arrivals += 1;
             self.lanes[*lane].add_arrival(self.latest);
         }
-        let (account, was_empty) = (*account, *queued == 1);
-        self.flows.ranking.add(Measure::Waiting, account, 1, true);
+        let (account, class, was_empty) = (*account, lane.class(), *queued == 1);
+        if !is_standing {
+            self.places += 1;
+            self.places_by_class[class] += 1;
+            self.flows.ranking.add(Measure::Waiting, account, 1, true);
+        }
         if was_empty {
             self.reconsider(flow, tenant.eligibility);
         }
@@ -313,8 +335,12 @@ impl Queue {
         self.queued -= 1;
         self.by_class[lane.class()] -= 1;
         debug_assert!(arrivals <= queued && self.queued == self.by_class.0.iter().sum::<usize>());
-        let (account, has_no_arrivals) = (*account, *arrivals == 0);
-        self.flows.ranking.subtract(Measure::Waiting, account, 1, 1);
+        let (account, class, has_no_arrivals) = (*account, lane.class(), *arrivals == 0);
+        if !self.entries[id].is_standing {
+            self.places -= 1;
+            self.places_by_class[class] -= 1;
+            self.flows.ranking.subtract(Measure::Waiting, account, 1, 1);
+        }
         if has_no_arrivals {
             self.reconsider(flow, eligibility);
         }
@@ -524,7 +550,7 @@ impl Queue {
         let (ranking, period) = (&mut self.flows.ranking, self.rounds.period());
         let victim = Displacement { ranking, rng: &mut self.rng, period }.victim(
             newcomer,
-            &self.by_class,
+            &self.places_by_class,
             config.limits().queue_budget,
         );
         if let Some(loser) = victim.or(newcomer.tenant.account) {
@@ -586,8 +612,16 @@ impl Queue {
             next = self.flows.tree[id].next;
             Some(matches(&self.flows.tree[id]).then(|| self.flows.tail(id)).flatten())
         });
+        let with_place = |Tail { entry, waiting }| {
+            let mut earlier =
+                std::iter::successors(Some(entry), |&id| self.entries[id].links.previous);
+            Some(Tail { entry: earlier.find(|&id| !self.entries[id].is_standing)?, waiting })
+        };
         let length = |tail: &Tail| if is_by_length { tail.waiting } else { 0 };
-        tails.flatten().max_by_key(|tail| (length(tail), self.entries[tail.entry].arrival))
+        tails
+            .flatten()
+            .filter_map(with_place)
+            .max_by_key(|tail| (length(tail), self.entries[tail.entry].arrival))
     }
 
     /// How many of the tenant's waiting requests are sure to run before a new one of this class and subtenant.
@@ -699,7 +733,7 @@ pub(super) mod tests {
             self.queue.set_eligibility(flows, eligibility);
             let mut owner = Owner { id, name: &ticket.tenant, config, flows };
             let entry = self.queue.insert(&mut owner, new, &self.config);
-            self.queue.enqueue(entry, flows);
+            self.queue.enqueue(entry, flows, false);
             entry
         }
     }

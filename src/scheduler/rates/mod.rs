@@ -239,6 +239,10 @@ impl Rates {
         }
     }
 
+    pub(super) fn return_request_to_partition(&mut self, now: Time) {
+        self.partition.correct(Demand::default(), Demand::one(0), now);
+    }
+
     /// Gives a request's token back to its tenant alone, since an upstream may have counted it.
     pub(super) fn return_request(&mut self, id: TenantId, now: Time) {
         if let Some(account) = self.accounts.get_mut(id) {

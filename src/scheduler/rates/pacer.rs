@@ -68,6 +68,8 @@ pub(super) struct Pacer {
     /// The ends of the last run of refusals, and of the one before.
     last_run: Option<Mark>,
     previous_run: Option<Mark>,
+    /// The last serial number when that run began. Refusals of requests up to it belong to the run, in any order.
+    in_last_run: u64,
     /// Where the present run of refusals began.
     run_start: Mark,
     estimate: Option<Estimate>,
@@ -144,15 +146,15 @@ impl Pacer {
             let backoff = (now.since(self.run_start.time) / 4).min(LONGEST_BACKOFF);
             self.next_start = self.next_start.max(now.plus(backoff));
         }
+        let is_new = serial > self.in_last_run;
         match self.last_run {
-            Some(last) if here.accepted >= last.accepted + LEAST_ACCEPTED => {
+            Some(last) if is_new && here.accepted >= last.accepted + LEAST_ACCEPTED => {
                 (self.previous_run, self.last_run) = (Some(last), Some(here));
+                self.in_last_run = self.started;
             }
-            Some(last) if here.accepted > last.accepted => {}
-            last => {
-                self.last_run =
-                    Some(Mark { time: last.map_or(time, |last| last.time.max(time)), ..here })
-            }
+            Some(last) if is_new && here.accepted > last.accepted => {}
+            Some(last) => self.last_run = Some(Mark { time: last.time.max(time), ..here }),
+            None => (self.last_run, self.in_last_run) = (Some(here), self.started),
         }
         self.estimate_limit(here, pause.unwrap_or_default(), now);
     }
@@ -170,8 +172,9 @@ impl Pacer {
             self.previous_run.is_none_or(|run| older.accepted > run.accepted + LEAST_ACCEPTED)
         };
         let marks = self.previous_run.into_iter().chain(Some(self.older).filter(is_recent));
-        let (limit, accepted) =
-            marks.map(measure).max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
+        let (limit, accepted) = marks
+            .map(measure)
+            .fold((0.0, 0.0), |most: (f64, f64), it| (most.0.max(it.0), most.1.max(it.1)));
         let limit = match self.estimate {
             _ if accepted >= LEAST_ACCEPTED as f64 => limit.max(SLOWEST),
             earlier => earlier.map_or(1.0, |earlier| earlier.limit),
@@ -195,12 +198,25 @@ mod tests {
         let serial = (0..=1000).map(|millis| pacer.count_start(at(millis))).max().unwrap();
         assert_eq!(pacer.pace(at(1000)), None);
         pacer.refused(
-            Refusal { serial, started: at(1000), pause: Some(Duration::from_secs(9)) },
+            Refusal { serial, started: at(1000), pause: Some(Duration::from_secs(10)) },
             at(1000),
         );
         assert_eq!(
-            (pacer.pace(at(10_000)), pacer.pace(at(600_000))),
+            (pacer.pace(at(11_000)), pacer.pace(at(600_000))),
             (Some(100.0 * RESTART), None)
         );
+    }
+
+    #[test]
+    fn the_refusals_of_one_burst_give_the_same_pace_in_any_order() {
+        for seed in 0..50 {
+            let (mut pacer, mut rng) = (Pacer::default(), fastrand::Rng::with_seed(seed));
+            let mut serials: Vec<_> = (0..200).map(|_| pacer.count_start(Time::ZERO)).collect();
+            rng.shuffle(&mut serials);
+            for &serial in &serials[..120] {
+                pacer.refused(Refusal { serial, started: Time::ZERO, pause: None }, Time::ZERO);
+            }
+            assert!((70.0..=80.0).contains(&pacer.pace(Time::ZERO).unwrap()), "seed {seed}");
+        }
     }
 }

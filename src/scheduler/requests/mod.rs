@@ -80,6 +80,8 @@ pub(super) struct Request {
     pub(super) has_short_wait: bool,
     /// The slots that it asks for, and then those that it holds.
     pub(super) slots: u16,
+    /// Whether it stands for a ready tenant, and has not been given out as a turn yet.
+    pub(super) is_standing: bool,
     placement: Option<Id<Placement>>,
     deadline: Deadline,
 }
@@ -210,6 +212,7 @@ impl Requests {
             route,
             has_short_wait,
             slots,
+            is_standing: false,
             placement: None,
             deadline: Deadline::new(deadline),
         });
@@ -229,6 +232,14 @@ impl Requests {
         self.deferred.push(&mut self.items, Request::links, request.id);
         self.deferred_count += 1;
         request
+    }
+
+    pub(super) fn set_standing(&mut self, id: RequestId, is_standing: bool) {
+        self.items[id].is_standing = is_standing;
+    }
+
+    pub(super) fn reference(&self, id: RequestId) -> RequestRef {
+        RequestRef { id, arrival: self[id].arrival }
     }
 
     pub(super) fn set_placement(&mut self, id: RequestId, placement: Placement) {
@@ -274,7 +285,7 @@ impl Requests {
         self.deadlines.remove(&mut self.items, id);
     }
 
-    fn set_deadline(&mut self, id: RequestId, at: Time) {
+    pub(super) fn set_deadline(&mut self, id: RequestId, at: Time) {
         debug_assert!(self.items[id].entry.is_some() || at == Time::NEVER);
         self.clear_deadline(id);
         let class = self.items[id].lane.class();

@@ -4,7 +4,7 @@ use super::{Arena, Id};
 
 /// An item's neighbours in one list.
 pub(crate) struct Links<K> {
-    previous: Option<Id<K>>,
+    pub(crate) previous: Option<Id<K>>,
     pub(crate) next: Option<Id<K>>,
 }
 

@@ -1,0 +1,87 @@
+//! A slot that has been given to a tenant before it is known whether that has a job.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::Permit;
+use super::dispatcher::Shared;
+use super::partition::Partition;
+use super::request::Phase;
+use crate::adaptive::Ending;
+use crate::scheduler::{ClaimRef, ClaimResult};
+use crate::ticket::Ticket;
+
+/// A slot, and the tenant whose job to claim with it. See [`Dispatcher`](super::Dispatcher).
+///
+/// Dropping it frees the slot and leaves the tenant ready, as is right after a claim that failed.
+#[must_use = "dropping a turn frees its slot"]
+pub struct Turn {
+    partition: Arc<Partition>,
+    claim: ClaimRef,
+    result: ClaimResult,
+    ticket: Ticket,
+    permit: Permit,
+    /// The claim refers to the dispatcher's backlog.
+    _dispatcher: Arc<Shared>,
+}
+
+impl Turn {
+    pub(super) fn new(
+        dispatcher: Arc<Shared>,
+        partition: Arc<Partition>,
+        claim: ClaimRef,
+        ticket: Ticket,
+        permit: Permit,
+    ) -> Self {
+        Self {
+            partition,
+            claim,
+            result: ClaimResult::Abandoned,
+            ticket,
+            permit,
+            _dispatcher: dispatcher,
+        }
+    }
+
+    /// The tenant whose turn it is.
+    pub fn tenant(&self) -> &str {
+        self.ticket.tenant()
+    }
+
+    /// The ticket that was marked ready, for its subtenant, class or profile.
+    pub fn ticket(&self) -> &Ticket {
+        &self.ticket
+    }
+
+    /// Says that the claim found a job, and gives the permit to run it under. If the job's cost is known
+    /// only now, [settle](crate::Meter::settle) it through the permit's meter.
+    pub fn into_permit(mut self) -> Permit {
+        self.result = ClaimResult::Job;
+        self.permit.take()
+    }
+
+    /// Says that the tenant has no job. The slot is freed, and nothing is charged. The tenant is no longer
+    /// ready, unless it was marked again after this turn was given.
+    pub fn nothing_to_do(mut self) {
+        self.result = ClaimResult::Nothing;
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let request = self.permit.handle.as_mut().map(|handle| {
+            handle.phase = Phase::Gone;
+            handle.request.id
+        });
+        self.partition.operate(|state, events| {
+            request.into_iter().for_each(|id| state.end_latency(id, Ending::Void));
+            state.scheduler.end_claim(self.claim, self.result, request, events);
+        });
+    }
+}
+
+impl fmt::Debug for Turn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Turn").field("partition", &self.partition.name).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,133 @@
+//! Turns for tenants whose work waits outside the process.
+
+use std::pin::pin;
+
+use futures::{FutureExt, StreamExt};
+use tokio::time::{Instant, sleep};
+use tower_fair_admission::{
+    Class, Dispatcher, Override, PartitionPolicy, Reason, TenantPolicy, Ticket, Turn,
+};
+
+use crate::support::{Line, Metrics, admission, counts, policy, poll_once, secs};
+
+fn acme() -> Ticket {
+    Ticket::new("acme")
+}
+
+fn turn(dispatcher: &Dispatcher) -> Option<Turn> {
+    dispatcher.next().now_or_never().map(Result::unwrap)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_ready_tenant_takes_no_place_no_slot_and_never_times_out() {
+    let (metrics, mut line) =
+        (Metrics::install(), Line::new(policy(1).queue_budget(1).queue_timeout(secs(1.0))));
+    let dispatcher = line.admission.dispatcher();
+    assert!((0..500).all(|n| dispatcher.mark_ready(Ticket::new(n.to_string()))));
+    sleep(secs(3_600.0)).await;
+    line.admission.drained().await;
+    assert_eq!((counts(&line.admission), metrics.sum("queued", &[])), ((0, 0), 0.0));
+    line.send(3, Ticket::new("api"));
+    line.expect_rejected(&[("api", Reason::QueueFull)]);
+    line.drop_one("api");
+    sleep(secs(0.01)).await;
+    assert_eq!(line.running(), ["api"]);
+    line.drop_one("api");
+
+    let mut tenants = std::collections::HashSet::new();
+    while let Some(turn) = turn(&dispatcher) {
+        tenants.insert(turn.tenant().to_owned());
+        turn.nothing_to_do();
+    }
+    assert_eq!((tenants.len(), metrics.sum("in_flight", &[])), (500, 0.0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_nothing_to_do_ends_readiness_and_it_does_not_undo_a_later_mark() {
+    let dispatcher = admission(policy(1)).dispatcher();
+    dispatcher.mark_ready(acme());
+    drop(turn(&dispatcher).unwrap());
+    drop(turn(&dispatcher).unwrap().into_permit());
+    let stale = turn(&dispatcher).unwrap();
+    dispatcher.mark_ready(acme());
+    stale.nothing_to_do();
+    turn(&dispatcher).unwrap().nothing_to_do();
+    assert!(turn(&dispatcher).is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_empty_tenant_wastes_few_claims_however_many_slots_are_free() {
+    let dispatcher = admission(policy(10_000)).dispatcher();
+    dispatcher.mark_ready(acme());
+    assert_eq!(Vec::from_iter(std::iter::from_fn(|| turn(&dispatcher))).len(), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_is_dropped_or_left_alone_gives_its_slot_back() {
+    let admission = admission(policy(1));
+    let mut dispatcher = admission.dispatcher();
+    {
+        let mut call = pin!(dispatcher.next());
+        assert!(poll_once(call.as_mut()).is_pending());
+        dispatcher.mark_ready(acme());
+        assert_eq!(counts(&admission), (1, 0));
+    }
+    let blocker = admission.try_acquire(Ticket::new("api")).unwrap();
+    assert!(StreamExt::next(&mut dispatcher).now_or_never().is_none());
+    drop(blocker);
+    drop(admission.acquire(Ticket::new("api")).await.unwrap());
+    assert_eq!(StreamExt::next(&mut dispatcher).await.unwrap().tenant(), "acme");
+}
+
+#[tokio::test(start_paused = true)]
+async fn classes_caps_rates_and_blocks_apply_to_turns() {
+    let (capped, slow) = (
+        TenantPolicy::new().max_in_flight(1),
+        TenantPolicy::new().request_rate("1/min".parse().unwrap()),
+    );
+    let admission = admission(policy(9).tier("capped", capped).tier("slow", slow));
+    let (dispatcher, start) = (admission.dispatcher(), Instant::now());
+    dispatcher.mark_ready(Ticket::new("blocked").class(Class::System));
+    admission.set_override("blocked", Override::block().evict_queued().expires_in(secs(90.0)));
+    dispatcher.mark_ready(Ticket::new("a").tier("capped").subtenant("web"));
+    dispatcher.mark_ready(Ticket::new("b").tier("slow").class(Class::Interactive));
+    let mut permits = Vec::new();
+    for (tenant, subtenant, at) in
+        [("b", None, 0), ("a", Some("web"), 0), ("b", None, 60), ("blocked", None, 90)]
+    {
+        let turn = dispatcher.next().await.unwrap();
+        assert_eq!(
+            (turn.tenant(), turn.ticket().get_subtenant(), start.elapsed().as_secs()),
+            (tenant, subtenant, at)
+        );
+        permits.push(turn.into_permit());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_call_hears_of_other_partitions_and_of_close_and_not_of_other_dispatchers() {
+    let pools =
+        policy(1).partition("a", PartitionPolicy::new(1)).partition("b", PartitionPolicy::new(1));
+    let admission = admission(pools.refuse_unknown_partitions(true));
+    let (dispatcher, other) = (admission.dispatcher(), admission.dispatcher());
+    let turns = tokio::spawn(
+        dispatcher
+            .clone()
+            .map(|turn| (turn.tenant().to_owned(), turn.into_permit()))
+            .collect::<Vec<_>>(),
+    );
+    other.mark_ready(Ticket::new("other"));
+    assert!(!dispatcher.mark_ready(acme().partition("unknown")));
+    for partition in ["b", "a"] {
+        sleep(secs(0.1)).await;
+        dispatcher.mark_ready(Ticket::new(partition).partition(partition));
+    }
+    sleep(secs(0.1)).await;
+    admission.close();
+    assert_eq!(
+        Vec::from_iter(turns.await.unwrap().into_iter().map(|(tenant, _)| tenant)),
+        ["b", "a"]
+    );
+    assert_eq!(dispatcher.next().await.unwrap_err().reason(), Reason::Closed);
+    admission.drained().await;
+}
