@@ -90,10 +90,7 @@ impl Dispatcher {
     /// It returns `false`, and changes nothing, if the ticket's partition is refused, or if 1,048,576
     /// others are ready in it. The jobs are still in your store, so mark the tenant again later.
     pub fn mark_ready(&self, ticket: Ticket) -> bool {
-        let ticket = Ticket { exempt: false, ..ticket };
-        let Some((partition, None)) = self.shared.admission.route(&ticket) else { return false };
-        let backlog = self.shared.backlog_in(&partition);
-        partition.operate(|state, events| state.scheduler.mark_ready(backlog, ticket, events))
+        self.shared.mark_ready(ticket)
     }
 
     /// Completes when a slot is free and it is a ready tenant's turn.
@@ -115,6 +112,17 @@ impl Dispatcher {
 }
 
 impl Shared {
+    fn mark_ready(&self, ticket: Ticket) -> bool {
+        let ticket = Ticket { exempt: false, ..ticket };
+        let Some((partition, None)) = self.admission.route(&ticket) else { return false };
+        let backlog = self.backlog_in(&partition);
+        partition.operate(|state, events| state.scheduler.mark_ready(backlog, ticket, events))
+    }
+
+    fn is_declared(&self, partition: &Arc<Partition>) -> bool {
+        self.admission.shared.routes.table().partitions.iter().any(|it| Arc::ptr_eq(it, partition))
+    }
+
     fn backlog_in(&self, partition: &Arc<Partition>) -> BacklogId {
         let find = |members: &Members| {
             members
@@ -143,11 +151,27 @@ impl Shared {
 }
 
 impl Member {
-    fn close(&self) {
+    /// Ends the readiness of every tenant, and passes on their tickets.
+    fn take_ready(&self, mut each: impl FnMut(Ticket)) {
         let mut cursor = Cursor::default();
-        self.partition.in_steps(|scheduler, events| {
-            scheduler.close_backlog_step(self.backlog, &mut cursor, events)
+        while let Some(tickets) = self.partition.operate(|state, events| {
+            state.scheduler.take_ready_step(self.backlog, &mut cursor, events)
+        }) {
+            tickets.into_iter().for_each(&mut each);
+        }
+    }
+
+    fn remove_call(&self, call: CallId) {
+        let _old = self.partition.operate(|state, events| {
+            let waker = state.waiters.take_call(call);
+            state.scheduler.remove_call(call, events);
+            waker
         });
+    }
+
+    fn close(&self) {
+        self.take_ready(drop);
+        self.partition.locked(|state, _| state.scheduler.close_backlog(self.backlog));
     }
 }
 
@@ -186,8 +210,15 @@ impl Call {
         // Each call starts with another partition, so that none is passed over.
         let count = self.places.len();
         for step in 0..count {
-            let (Member { partition, backlog }, call) =
-                &mut self.places[(key as usize % count + step) % count];
+            let (member, call) = &mut self.places[(key as usize % count + step) % count];
+            if !self.shared.is_declared(&member.partition) {
+                // A removed partition must drain, so its ready tenants go where their tickets now lead.
+                call.take().into_iter().for_each(|call| member.remove_call(call));
+                member.take_ready(|ticket| _ = self.shared.mark_ready(ticket));
+                self.shared.backlog_in(&self.shared.admission.shared.routes.find(None).0);
+                continue;
+            }
+            let Member { partition, backlog } = member;
             let (next, admitted, _old) = partition.operate(|state, events| {
                 let call = *call.get_or_insert_with(|| state.scheduler.add_call(*backlog));
                 let (old, next) =
@@ -229,14 +260,8 @@ impl Drop for Call {
     fn drop(&mut self) {
         let _old =
             Taken::new(self.key.and_then(|key| self.shared.state.lock().wakers.remove(&key)));
-        for (member, call) in
-            self.places.iter().filter_map(|(member, call)| Some((member, (*call)?)))
-        {
-            let _old = member.partition.operate(|state, events| {
-                let waker = state.waiters.take_call(call);
-                state.scheduler.remove_call(call, events);
-                waker
-            });
+        for (member, call) in &self.places {
+            call.iter().for_each(|&call| member.remove_call(call));
         }
     }
 }

@@ -84,6 +84,13 @@ pub(crate) enum ClaimResult {
     Abandoned,
 }
 
+/// Which class a parked tenant is taken from: the highest, or each in turn so that none starves.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Order {
+    ByClass,
+    InTurn,
+}
+
 /// What the scheduler must do to a tenant's standing request.
 pub(super) struct Change {
     pub(super) withdraw: Option<RequestId>,
@@ -99,6 +106,8 @@ pub(super) struct Backlogs {
     ready: Arena<Ready>,
     calls: Arena<Call>,
     standing: SideTable<Standing>,
+    parks: u64,
+    next_class: usize,
     hasher: foldhash::fast::RandomState,
 }
 
@@ -114,22 +123,28 @@ impl Backlogs {
         id
     }
 
-    /// Takes the work from some more of the backlog's tenants. After the last it removes the backlog, and
-    /// returns `None`. It must have no call and no claim.
-    pub(super) fn close_step(
+    pub(super) fn close(&mut self, id: BacklogId) {
+        debug_assert!(self.backlogs[id].index.is_empty());
+        self.open.retain(|&other| other != id);
+        self.backlogs[id] = Backlog::default();
+        self.backlogs.remove(id);
+    }
+
+    /// Takes the work from some more of the backlog's tenants, or returns `None` after the last.
+    pub(super) fn take_step(
         &mut self,
         id: BacklogId,
         cursor: &mut Cursor,
         count: usize,
-    ) -> Option<Vec<Change>> {
-        let Some(mut all) = self.ready.scan(cursor, count) else {
-            self.open.retain(|&other| other != id);
-            self.backlogs[id] = Backlog::default();
-            self.backlogs.remove(id);
-            return None;
-        };
-        all.retain(|&ready| self.ready[ready].backlog == id);
-        Some(all.into_iter().map(|ready| self.set_has_work(ready, false)).collect())
+    ) -> Option<Vec<(Ticket, Change)>> {
+        let mut all =
+            self.ready.scan(cursor, count).filter(|_| !self.backlogs[id].index.is_empty())?;
+        all.retain(|&ready| self.ready[ready].backlog == id && self.ready[ready].has_work);
+        Some(
+            all.into_iter()
+                .map(|ready| (self.ticket(ready), self.set_has_work(ready, false)))
+                .collect(),
+        )
     }
 
     /// Returns `None` if the backlog has too many tenants.
@@ -235,7 +250,7 @@ impl Backlogs {
         }
         if self.set_has_work(id, self.ready[id].has_work).offer.is_some() {
             let Ready { backlog, ref mut place, ref template, .. } = self.ready[id];
-            *place = Place::Parked;
+            (*place, self.parks) = (Place::Parked, self.parks + 1);
             self.backlogs[backlog].parked[template.class].push(
                 &mut self.ready,
                 |it| &mut it.links,
@@ -246,15 +261,30 @@ impl Backlogs {
     }
 
     /// A parked tenant that somebody is asking for. The caller must offer it.
-    pub(super) fn unpark(&mut self) -> Option<ReadyId> {
-        let first = |backlog: &Backlog| {
-            Class::ALL.into_iter().rev().find_map(|class| backlog.parked[class].first)
-        };
+    pub(super) fn unpark(&mut self, order: Order) -> Option<ReadyId> {
+        let mut classes = Class::ALL;
+        classes.reverse();
+        if order == Order::InTurn {
+            self.next_class = (self.next_class + 1) % classes.len();
+            classes.rotate_left(self.next_class);
+        }
+        let first =
+            |backlog: &Backlog| classes.into_iter().find_map(|class| backlog.parked[class].first);
         let id = self.asked().find_map(first)?;
         self.leave(id);
         // So that several backlogs take turns.
         self.open.rotate_left(1);
         Some(id)
+    }
+
+    /// How often a tenant has been parked.
+    pub(super) fn parks(&self) -> u64 {
+        self.parks
+    }
+
+    /// Whether the tenant of this standing request has a claim under way.
+    pub(super) fn has_claims(&self, request: RequestId) -> bool {
+        self.standing.get(request).is_some_and(|standing| self.ready[standing.ready].claims > 0)
     }
 
     fn asked(&self) -> impl Iterator<Item = &Backlog> {
@@ -264,8 +294,9 @@ impl Backlogs {
             .filter(|backlog| backlog.asking.first.is_some())
     }
 
+    /// Whether somebody is asking for a turn of a backlog that has a ready tenant.
     pub(super) fn is_any_asked_for(&self) -> bool {
-        self.asked().next().is_some()
+        self.asked().any(|backlog| !backlog.index.is_empty())
     }
 
     /// Whether this is a standing request, and nobody is asking for a turn of its backlog.
@@ -333,7 +364,8 @@ impl Backlogs {
         match result {
             ClaimResult::Job => ready.jobs = ready.jobs.saturating_add(1),
             ClaimResult::Nothing => ready.jobs = 0,
-            ClaimResult::Abandoned => {}
+            // Another claim may have skipped the job that this one had locked.
+            ClaimResult::Abandoned => (ready.has_work, ready.marks) = (true, ready.marks + 1),
         }
         // A mark since the turn was given may be for a job that the claim did not see.
         let has_work = ready.has_work && !(result == ClaimResult::Nothing && marks == ready.marks);

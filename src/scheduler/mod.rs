@@ -28,7 +28,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use self::backlogs::{BacklogId, CallId, ClaimRef, ClaimResult};
-use self::backlogs::{Backlogs, Change, ReadyId};
+use self::backlogs::{Backlogs, Change, Order, ReadyId};
 use self::clock::Clock;
 pub(crate) use self::clock::{Time, Wait};
 use self::config::{Config, Resolved, TenantConfig};
@@ -437,7 +437,7 @@ impl Scheduler {
 
     /// What the tenant has waiting that would take its tokens before a new request. The cost is an average.
     fn ahead_of(&self, id: TenantId, class: Class, subtenant: Option<&Name>) -> Demand {
-        let Tenant { queued: queued @ 1.., queued_cost, ref flows, ref config, .. } =
+        let Tenant { queued: queued @ 1.., standing, queued_cost, ref flows, ref config, .. } =
             self.tenants[id]
         else {
             return Demand::default();
@@ -448,6 +448,8 @@ impl Scheduler {
         } else {
             self.queue.ahead_of(flows, class, subtenant)
         };
+        // A ready tenant may never be asked for its turn.
+        let requests = requests.saturating_sub(standing);
         Demand {
             requests: requests.into(),
             cost: (u128::from(queued_cost) * u128::from(requests) / u128::from(queued)) as u64,
@@ -685,8 +687,12 @@ impl Scheduler {
         let NewRequest { tenant, cost: load, slots, arrival, .. } = new;
         let request = self.requests.insert_waiting(new);
         self.tenants.enqueue(tenant, load, &self.clock);
-        if self.rates.is_in_use() && self.tenants[tenant].queued == 1 {
-            self.review_rates(tenant, Some(load));
+        if self.rates.is_in_use() {
+            // A later request may go first and cost less. The dispatch that follows finds out.
+            self.review_rates(
+                tenant,
+                Some(if self.tenants[tenant].queued == 1 { load } else { 1 }),
+            );
         }
         self.update_eligibility(tenant);
 
@@ -726,7 +732,7 @@ impl Scheduler {
         self.is_mid_dispatch = false;
         if self.backlogs.is_in_use() {
             // Two come back for each turn that is given, so that the parked ones dwindle.
-            _ = self.unpark(out) && self.unpark(out);
+            _ = self.unpark(Order::ByClass, out) && self.unpark(Order::InTurn, out);
         }
         if (self.queue.is_contended() || self.wide.is_keeping_slots() || self.backlogs.is_in_use())
             && !self.closed
@@ -778,8 +784,12 @@ impl Scheduler {
     #[inline(never)]
     fn dispatch_carefully(&mut self, out: &mut Events) {
         self.rates.hold_until(None);
+        let parked = self.backlogs.parks();
         self.is_mid_dispatch = (0..BATCH).all(|_| {
-            self.dispatch_step(out).unwrap_or_else(|| !self.slots.is_full() && self.unpark(out))
+            // A tenant that this dispatch has parked must not come straight back.
+            let may_unpark = |this: &Self| !this.slots.is_full() && this.backlogs.parks() == parked;
+            self.dispatch_step(out)
+                .unwrap_or_else(|| may_unpark(self) && self.unpark(Order::ByClass, out))
         });
     }
 
@@ -796,9 +806,14 @@ impl Scheduler {
         let (id, now) = (choice.offer.request, self.clock.now());
         let Request { tenant, cost, is_standing, .. } = self.requests[id];
         if is_standing && self.backlogs.is_unwanted(id) {
-            let is_in_the_way =
-                kept.is_some() || self.queue.places() > 0 || self.backlogs.is_any_asked_for();
+            let is_in_the_way = kept.is_some()
+                || self.queue.has_uncapped_places()
+                || self.backlogs.is_any_asked_for();
             return Some(is_in_the_way.then(|| self.park(id, out)).is_some());
+        }
+        if is_standing && self.tenants[tenant].config.blocked && !self.limits().observe {
+            self.park(id, out);
+            return Some(true);
         }
         if self.rates.is_in_use() && !self.limits().observe {
             if self.review_rates(tenant, Some(cost)) {
@@ -811,6 +826,12 @@ impl Scheduler {
                 return Some(false);
             }
         }
+        // A turn may find no job, so work is thrown away for only one at a time.
+        if preemption.is_some() && is_standing && self.backlogs.has_claims(id) {
+            return Some(false);
+        }
+        let preemption = preemption
+            .filter(|_| choice.offer.slots == 1 || self.would_fit_after_preemption(choice));
         let has_preempted = preemption.map(|preemption| self.preempt(preemption, out)).is_some();
         match if ready.is_none() && choice.offer.slots == 1 { Fit::Fits } else { self.fit(choice) }
         {
@@ -827,6 +848,13 @@ impl Scheduler {
         }
         self.wide.release(id, &mut self.slots);
         Some(true)
+    }
+
+    fn would_fit_after_preemption(&self, choice @ Choice { class, offer, .. }: Choice) -> bool {
+        let width = self.width(self.requests[offer.request].tenant, class, offer.slots);
+        self.fit(choice) != Fit::OverCap
+            && self.slots.free_after_preemption(class, self.queue.preemptible_slots())
+                >= width.into()
     }
 
     fn fit(&self, Choice { class, offer, .. }: Choice) -> Fit {
@@ -881,17 +909,16 @@ impl Scheduler {
     /// Observe mode takes none for a request that would have waited, so that it runs up no debt.
     #[inline(never)]
     fn take_tokens(&mut self, tenant: TenantId, cost: u64, next_cost: Option<u64>) {
-        let now = self.clock.now();
-        if !self.limits().observe
-            || self
-                .rates
-                .tenant_ready_at(tenant, Demand::default(), cost, now)
-                .max(self.rates.partition_ready_at(cost, now))
-                <= now
-        {
-            self.rates.take(tenant, cost, now);
+        if !self.limits().observe || self.can_afford(tenant, cost) {
+            self.rates.take(tenant, cost, self.clock.now());
         }
         self.review_rates(tenant, next_cost);
+    }
+
+    fn can_afford(&mut self, tenant: TenantId, cost: u64) -> bool {
+        let now = self.clock.now();
+        self.rates.tenant_ready_at(tenant, Demand::default(), cost, now) <= now
+            && self.rates.partition_ready_at(cost, now) <= now
     }
 
     /// Holds the tenant's waiting requests back, or lets them go, as its rates allow. `next_cost` is the
@@ -1016,7 +1043,7 @@ impl Scheduler {
             } => {
                 *self.tenants.standing_mut(tenant) -= u32::from(is_standing);
                 self.requests.clear_deadline(id);
-                self.queue.withdraw(entry, &self.tenants[tenant].flows);
+                self.queue.withdraw(entry, self.tenants.owner(tenant).flows);
                 self.tenants.withdraw(tenant, cost, &self.clock);
                 if self.may_leave_slots_free() {
                     self.wide.release(id, &mut self.slots);
@@ -1144,7 +1171,11 @@ impl Scheduler {
             let Request { tenant, cost, .. } = self.requests[id];
             let (returned, taken) = change.billed(cost);
             let [taken, returned] = [taken, returned].map(|cost| Demand { requests: 0, cost });
-            self.rates.correct(tenant, taken, returned, self.clock.now());
+            let now = self.clock.now();
+            // Observe mode runs up no more debt than one request's.
+            if !self.limits().observe || self.can_afford(tenant, 1) {
+                self.rates.correct(tenant, taken, returned, now);
+            }
             self.review_rates(tenant, None);
         }
         if self.config.charge() == Charge::Cost {
@@ -1282,18 +1313,23 @@ impl Scheduler {
         self.backlogs.open()
     }
 
-    /// Returns whether to call again.
-    pub(crate) fn close_backlog_step(
+    /// The backlog must have no ready tenant, no call and no claim.
+    pub(crate) fn close_backlog(&mut self, id: BacklogId) {
+        self.backlogs.close(id);
+    }
+
+    /// Ends the readiness of some more of the backlog's tenants, and gives their tickets, or `None` after the last.
+    pub(crate) fn take_ready_step(
         &mut self,
         id: BacklogId,
         cursor: &mut Cursor,
         out: &mut Events,
-    ) -> bool {
-        let changes = self.backlogs.close_step(id, cursor, BATCH);
-        let has_more =
-            changes.map(|all| all.into_iter().for_each(|change| self.apply(change, out))).is_some();
+    ) -> Option<Vec<Ticket>> {
+        let (tickets, changes): (Vec<_>, Vec<_>) =
+            self.backlogs.take_step(id, cursor, BATCH)?.into_iter().unzip();
+        changes.into_iter().for_each(|change| self.apply(change, out));
         self.dispatch(out);
-        has_more
+        Some(tickets)
     }
 
     pub(crate) fn mark_ready(
@@ -1341,8 +1377,8 @@ impl Scheduler {
     }
 
     /// Returns whether there was a parked tenant that somebody is asking for.
-    fn unpark(&mut self, out: &mut Events) -> bool {
-        self.backlogs.unpark().map(|ready| self.offer(ready, out)).is_some()
+    fn unpark(&mut self, order: Order, out: &mut Events) -> bool {
+        self.backlogs.unpark(order).map(|ready| self.offer(ready, out)).is_some()
     }
 
     fn grant_turn(&mut self, choice: Choice, out: &mut Events) {

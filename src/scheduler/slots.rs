@@ -271,6 +271,19 @@ impl Slots {
         self.in_flight.checked_sub(1).is_some_and(|rest| self.free_for(class, rest) > 0)
     }
 
+    /// The slots that the class could take if all that lower classes can spare were preempted.
+    pub(super) fn free_after_preemption(
+        &self,
+        class: Class,
+        preemptible: &PerClass<usize>,
+    ) -> usize {
+        let donors = Class::ALL.into_iter().filter(|&donor| donor < class);
+        let spare = donors.map(|donor| {
+            preemptible[donor].min(self.by_class[donor].saturating_sub(self.reserved[donor]))
+        });
+        self.unreserved_for(class, self.in_flight - spare.sum::<usize>())
+    }
+
     pub(super) fn is_tentative(&self) -> bool {
         self.is_tentative
     }

@@ -59,7 +59,7 @@ impl Tenant {
     /// Over its rate it has no room, and nor has it for a turn while it is blocked.
     #[inline]
     pub(super) fn holding_for_next(&self, cap: u32) -> Holding {
-        if self.is_over_rate || (self.standing > 0 && self.config.blocked) {
+        if self.is_over_rate || (self.config.blocked && self.standing > 0 && self.places() == 0) {
             return self.holding(0);
         }
         self.holding(cap - u32::from(self.kept).min(cap.saturating_sub(1)))

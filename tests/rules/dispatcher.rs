@@ -131,3 +131,70 @@ async fn a_waiting_call_hears_of_other_partitions_and_of_close_and_not_of_other_
     assert_eq!(dispatcher.next().await.unwrap_err().reason(), Reason::Closed);
     admission.drained().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn being_ready_holds_up_none_of_the_tenants_own_requests() {
+    let slow = TenantPolicy::new().request_rate("1/min".parse().unwrap());
+    let mut line = Line::blocked(policy(1).default_tenant(slow).queue_timeout(secs(30.0)));
+    let dispatcher = line.admission.dispatcher();
+    dispatcher.mark_ready(acme());
+    line.send(1, acme());
+    line.admission.set_override("acme", Override::block());
+    let mut call = pin!(dispatcher.next());
+    assert!(poll_once(call.as_mut()).is_pending());
+    assert_eq!(line.serve(1), ["acme"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dropped_turn_makes_its_tenant_ready_though_another_found_nothing() {
+    let dispatcher = admission(policy(9)).dispatcher();
+    dispatcher.mark_ready(acme());
+    let failed = turn(&dispatcher);
+    turn(&dispatcher).unwrap().nothing_to_do();
+    drop(failed);
+    assert!(turn(&dispatcher).is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn turns_preempt_one_at_a_time() {
+    let mut line = Line::new(policy(8).preemption(Class::Interactive));
+    line.send(8, Ticket::new("batch"));
+    let dispatcher = line.admission.dispatcher();
+    dispatcher.mark_ready(acme().class(Class::Interactive));
+    assert_eq!(Vec::from_iter(std::iter::from_fn(|| turn(&dispatcher))).len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn ready_tenants_leave_a_removed_partition() {
+    let admission = admission(policy(1).partition("old", PartitionPolicy::new(1)));
+    let dispatcher = admission.dispatcher();
+    dispatcher.mark_ready(acme().partition("old"));
+    admission
+        .reconfigure(policy(1).partition("new", PartitionPolicy::new(1)).build().unwrap())
+        .unwrap();
+    let _turn = dispatcher.next().await.unwrap();
+    assert_eq!(
+        Vec::from_iter(
+            admission.snapshot().partitions().iter().map(|it| (it.name(), it.in_flight()))
+        ),
+        [("new", 1)]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn weights_hold_beside_an_idle_dispatcher_and_a_capped_request() {
+    let mut line = Line::new(policy(9).tenant("api", TenantPolicy::new().max_in_flight(1)));
+    line.send(2, Ticket::new("api"));
+    let (dispatcher, idle) = (line.admission.dispatcher(), line.admission.dispatcher());
+    tokio::spawn(idle.count());
+    (0..50).for_each(|n| _ = dispatcher.mark_ready(Ticket::new(n.to_string())));
+    dispatcher.mark_ready(acme().weight(50.0));
+    let mut heavy = 0;
+    for _ in 0..1_000 {
+        let turn = dispatcher.next().await.unwrap();
+        heavy += usize::from(turn.tenant() == "acme");
+        let _permit = turn.into_permit();
+        sleep(secs(0.01)).await;
+    }
+    assert!((450..550).contains(&heavy), "{heavy}");
+}

@@ -141,6 +141,11 @@ async fn being_forgotten_or_a_new_policy_refills_nothing() {
     admission.reconfigure(policy("2/h").build().unwrap()).unwrap();
     assert_eq!(wait_for(&admission, acme()), secs(1_500.0));
     assert_eq!(wait_for(&admission, acme().tier("pro")), secs(50.0));
+
+    admission.reconfigure(each(TenantPolicy::new()).build().unwrap()).unwrap();
+    assert_eq!(wait_for(&admission, acme()), secs(0.0));
+    admission.reconfigure(policy("2/h").build().unwrap()).unwrap();
+    assert_eq!(wait_for(&admission, acme()), secs(1_500.0));
 }
 
 #[tokio::test(start_paused = true)]
@@ -236,4 +241,20 @@ async fn extreme_rates_and_costs_cause_no_panic() {
         sleep(secs(1.0)).await;
     }
     assert!(!line.running().is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_urgent_request_that_the_tenant_can_afford_passes_a_large_one_that_it_cannot() {
+    let admission = admission(each(TenantPolicy::new().cost_rate(rate("1000/20s"))));
+    let tickets = [acme().cost(900), acme().class(Class::Bulk).cost(1_000), acme().cost(50)];
+    assert_eq!(starts(&admission, tickets).await, [0, 19_000, 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn settlements_in_observe_mode_run_up_no_lasting_debt() {
+    let policy = each(TenantPolicy::new().cost_rate(rate("1000/min")));
+    let admission = admission(policy.clone().observe(true));
+    (0..100).for_each(|_| admission.try_acquire(acme()).unwrap().settle(1_000));
+    admission.reconfigure(policy.build().unwrap()).unwrap();
+    assert!(wait_for(&admission, acme()) <= secs(61.0));
 }

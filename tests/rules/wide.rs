@@ -199,3 +199,14 @@ async fn any_mix_of_widths_subtenants_rates_and_turns_keeps_moving_and_leaves_no
         assert_eq!(metrics.sum("in_flight", &[]) + metrics.sum("queued", &[]), 0.0, "seed {seed}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_wide_request_preempts_nobody_while_that_would_not_be_enough() {
+    let mut line = Line::new(policy(4).preemption(Class::Interactive));
+    let adopted = line.admission.adopt(Ticket::new("old"));
+    line.send(3, Ticket::new("batch"));
+    line.send(1, wide(4).class(Class::Interactive));
+    assert_eq!(line.running(), ["batch"; 3]);
+    drop(adopted);
+    assert_eq!(line.admission.snapshot().partitions()[0].class_in_flight(Class::Interactive), 4);
+}

@@ -61,6 +61,7 @@ impl AsRef<Name> for Group {
 pub(crate) struct TenantFlows {
     pub(super) newest: Option<FlowId>,
     pub(super) eligibility: Eligibility,
+    pub(super) places: u32,
 }
 
 /// A tenant, as the queue sees it.

@@ -115,6 +115,9 @@ pub(super) struct Queue {
     /// These two leave standing requests out.
     places: usize,
     places_by_class: PerClass<usize>,
+    /// The places of tenants that a cap or a rate holds back.
+    capped_places: usize,
+    preemptible_slots: PerClass<usize>,
     lanes: Lanes,
     /// It is `None` while profiles go oldest first.
     profile_shares: Option<ProfileShares>,
@@ -134,6 +137,8 @@ impl Queue {
             queued: 0,
             by_class: PerClass::default(),
             places: 0,
+            capped_places: 0,
+            preemptible_slots: PerClass::default(),
             places_by_class: PerClass::default(),
             lanes: Lanes::new(rules, &mut flows.tree),
             profile_shares: None,
@@ -173,6 +178,14 @@ impl Queue {
     #[inline]
     pub(super) fn places(&self) -> usize {
         self.places
+    }
+
+    pub(super) fn has_uncapped_places(&self) -> bool {
+        self.places > self.capped_places
+    }
+
+    pub(super) fn preemptible_slots(&self) -> &PerClass<usize> {
+        &self.preemptible_slots
     }
 
     pub(super) fn class_places(&self, class: Class) -> usize {
@@ -256,7 +269,7 @@ impl Queue {
     }
 
     #[inline]
-    pub(super) fn enqueue(&mut self, id: EntryId, tenant: &TenantFlows, is_standing: bool) {
+    pub(super) fn enqueue(&mut self, id: EntryId, tenant: &mut TenantFlows, is_standing: bool) {
         self.entries[id].is_standing = is_standing;
         let Entry { flow, arrival, .. } = self.entries[id];
         let member = self.flows.member_of(flow, id);
@@ -276,6 +289,8 @@ impl Queue {
         let (account, class, was_empty) = (*account, lane.class(), *queued == 1);
         if !is_standing {
             self.places += 1;
+            tenant.places += 1;
+            self.capped_places += usize::from(tenant.eligibility == Eligibility::Capped);
             self.places_by_class[class] += 1;
             self.flows.ranking.add(Measure::Waiting, account, 1, true);
         }
@@ -301,6 +316,7 @@ impl Queue {
     ) {
         let entry = &mut self.entries[id];
         (entry.slots, entry.load) = (slots, load);
+        tenant.places -= u32::from(!entry.is_standing);
         let flow = entry.flow;
         // Before the request leaves the queue, while its flow is still first and contention still holds.
         self.charge_from_now(id, is_out_of_turn);
@@ -313,7 +329,11 @@ impl Queue {
     }
 
     /// Removes a waiting request.
-    pub(super) fn withdraw(&mut self, id: EntryId, tenant: &TenantFlows) {
+    pub(super) fn withdraw(&mut self, id: EntryId, tenant: &mut TenantFlows) {
+        if !self.entries[id].is_standing {
+            tenant.places -= 1;
+            self.capped_places -= usize::from(tenant.eligibility == Eligibility::Capped);
+        }
         let Flow { lane, queued, arrivals, .. } = &mut self.flows.tree[self.entries[id].flow];
         if arrivals == queued {
             *arrivals -= 1;
@@ -350,7 +370,12 @@ impl Queue {
     /// waiting requests have changed.
     #[inline]
     pub(super) fn set_eligibility(&mut self, tenant: &mut TenantFlows, eligibility: Eligibility) {
-        if std::mem::replace(&mut tenant.eligibility, eligibility) != eligibility {
+        let before = std::mem::replace(&mut tenant.eligibility, eligibility);
+        if before != eligibility {
+            let capped = |eligibility| {
+                if eligibility == Eligibility::Capped { tenant.places as usize } else { 0 }
+            };
+            self.capped_places = self.capped_places + capped(eligibility) - capped(before);
             let mut next = tenant.newest;
             while let Some(flow) = next {
                 self.reconsider(flow, eligibility);
@@ -466,6 +491,7 @@ impl Queue {
         );
         if exposure == Exposure::Preemptible {
             ranking.preemptible(account).push(&mut self.entries, Entry::links, id);
+            self.preemptible_slots[ranking[account].class()] += usize::from(self.entries[id].slots);
         }
     }
 
@@ -476,6 +502,7 @@ impl Queue {
             self.entries[id].exposure = Exposure::Shielded;
             ranking.subtract(Measure::Running, account, 0, 1);
             ranking.preemptible(account).remove(&mut self.entries, Entry::links, id);
+            self.preemptible_slots[ranking[account].class()] -= usize::from(self.entries[id].slots);
         }
     }
 
@@ -749,7 +776,7 @@ pub(super) mod tests {
 
         queue.set_eligibility(&mut flows, Eligibility::Ordinary);
         assert_eq!(queue.offer(Class::Default).map(|offer| offer.entry), Some(entry));
-        queue.withdraw(entry, &flows);
+        queue.withdraw(entry, &mut flows);
         assert!(!queue.remembers_nothing());
         queue.forget(&mut flows);
         assert!(queue.remembers_nothing());

@@ -69,6 +69,10 @@ impl Account {
         self.tallies[Measure::Waiting as usize].requests
     }
 
+    pub(super) fn class(&self) -> Class {
+        self.class
+    }
+
     pub(super) fn weight(&self) -> Weight {
         self.weight
     }

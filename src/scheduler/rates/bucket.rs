@@ -40,6 +40,8 @@ struct Bucket {
     period_nanos: u64,
     /// The tokens that are missing, times the period. Above the burst it is a debt.
     missing: u128,
+    /// One that no longer applies is kept until it is full, in case its rate comes back.
+    is_in_force: bool,
 }
 
 impl Bucket {
@@ -101,8 +103,9 @@ impl Buckets {
             burst,
             period_nanos: per.as_nanos() as u64,
             missing: 0,
+            is_in_force: true,
         });
-        let (mut new, mut old): (Box<[_]>, _) =
+        let (mut new, mut old): (Vec<_>, _) =
             (new.collect(), std::mem::take(&mut self.buckets).into_vec());
         let mut unmatched: Vec<_> =
             if old.is_empty() { Vec::new() } else { new.iter_mut().collect() };
@@ -116,14 +119,16 @@ impl Buckets {
                 found.map(|position| bucket.inherit(&old.remove(position))).is_none()
             });
         }
-        self.buckets = new;
+        let dormant = old.into_iter().filter(|bucket| bucket.missing > 0);
+        new.extend(dormant.map(|bucket| Bucket { is_in_force: false, ..bucket }));
+        self.buckets = new.into();
     }
 
     /// When a request of this cost could start, once the demand `ahead` of it has been served. One
     /// that is larger than a burst needs that bucket full.
     pub(super) fn ready_at(&mut self, ahead: Demand, cost: u64, now: Time) -> Time {
         self.refill(now);
-        let waits = self.buckets.iter().map(|bucket| {
+        let waits = self.buckets.iter().filter(|bucket| bucket.is_in_force).map(|bucket| {
             let own = Demand::one(cost).of(bucket.measure).min(bucket.burst);
             let missing = bucket.missing.saturating_add(bucket.scaled(ahead.of(bucket.measure)));
             bucket.nanos_for(missing.saturating_sub(bucket.scaled(bucket.burst - own)))
@@ -139,7 +144,7 @@ impl Buckets {
 
     pub(super) fn correct(&mut self, taken: Demand, returned: Demand, now: Time) {
         self.refill(now);
-        for bucket in &mut self.buckets {
+        for bucket in self.buckets.iter_mut().filter(|bucket| bucket.is_in_force) {
             let missing = bucket.missing.saturating_add(bucket.scaled(taken.of(bucket.measure)));
             bucket.missing = missing.saturating_sub(bucket.scaled(returned.of(bucket.measure)));
         }
@@ -158,7 +163,7 @@ impl Buckets {
                 / bucket.scaled(1)) as u64,
             full_in: Duration::from_nanos(bucket.nanos_for(bucket.missing)),
         };
-        self.buckets.iter().map(quota).collect()
+        self.buckets.iter().filter(|bucket| bucket.is_in_force).map(quota).collect()
     }
 }
 
