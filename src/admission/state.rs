@@ -62,7 +62,8 @@ impl State {
     /// The partition needs no tick before this. A ceiling matters only while requests wait.
     #[inline]
     pub(super) fn next_deadline(&self) -> Time {
-        let has_waiters = self.scheduler.is_anyone_waiting();
+        let has_waiters =
+            self.adaptive.next_step() != Time::NEVER && self.scheduler.is_anyone_waiting();
         let step = if has_waiters { self.adaptive.next_step() } else { Time::NEVER };
         self.scheduler.next_deadline().min(step)
     }

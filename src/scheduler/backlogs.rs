@@ -295,6 +295,7 @@ impl Backlogs {
     }
 
     /// Whether somebody is asking for a turn of a backlog that has a ready tenant.
+    #[inline(never)]
     pub(super) fn is_any_asked_for(&self) -> bool {
         self.asked().any(|backlog| !backlog.index.is_empty())
     }

@@ -29,7 +29,7 @@ struct Overflow {
 }
 
 impl Events {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, kind: Kind, labels: Labels) {
         self.add(Event { kind, labels, wake: None });
     }
@@ -49,17 +49,17 @@ impl Events {
         self.add(Event { kind, labels, wake: Some(request) });
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, event: Event) {
-        if self.latest.is_full() {
-            self.spill();
+        if let Err(full) = self.latest.try_push(event) {
+            self.spill(full.element());
         }
-        self.latest.push(event);
     }
 
     #[cold]
-    fn spill(&mut self) {
+    fn spill(&mut self, event: Event) {
         self.overflow.get_or_insert_default().earlier.extend(self.latest.drain(..));
+        self.latest.push(event);
     }
 
     pub(super) fn wake_call(&mut self, call: CallId) {

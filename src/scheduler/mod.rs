@@ -405,6 +405,7 @@ impl Scheduler {
     }
 
     /// Whether a rate keeps the request waiting. The error is the time to wait, if it may not wait so long.
+    #[inline(never)]
     fn screen_rates(
         &mut self,
         arrival: &Arrival,
@@ -551,7 +552,7 @@ impl Scheduler {
         request
     }
 
-    #[inline]
+    #[inline(always)]
     fn start_in_turn(&mut self, arrival: &Arrival, out: &mut Events) -> RequestRef {
         let request = self.start(arrival, out);
         if self.wide.is_keeping_slots() {
@@ -727,21 +728,12 @@ impl Scheduler {
     // Dispatch.
 
     /// Fills free slots. Everything that can let a waiting request run ends with this.
-    #[inline]
+    #[inline(always)]
     fn dispatch(&mut self, out: &mut Events) {
         self.is_mid_dispatch = false;
-        if self.backlogs.is_in_use() {
-            // Two come back for each turn that is given, so that the parked ones dwindle.
-            _ = self.unpark(Order::ByClass, out) && self.unpark(Order::InTurn, out);
-        }
-        if (self.queue.is_contended() || self.wide.is_keeping_slots() || self.backlogs.is_in_use())
-            && !self.closed
-        {
-            if self.may_leave_slots_free() {
-                self.dispatch_carefully(out)
-            } else {
-                self.dispatch_batch(out)
-            }
+
+        if (self.queue.len() > 0 || self.backlogs.is_in_use()) && !self.closed {
+            self.dispatch_batch(out);
         }
         if !self.queue.is_contended() && !self.slots.is_full() {
             // Everyone has had all that they may, so nobody owes anything.
@@ -751,6 +743,9 @@ impl Scheduler {
 
     #[inline(never)]
     fn dispatch_batch(&mut self, out: &mut Events) {
+        if self.may_leave_slots_free() {
+            return self.dispatch_carefully(out);
+        }
         for _ in 0..BATCH {
             let Some(choice) = self.choose(out) else { return };
             self.grant(choice, out);
@@ -784,6 +779,10 @@ impl Scheduler {
     #[inline(never)]
     fn dispatch_carefully(&mut self, out: &mut Events) {
         self.rates.hold_until(None);
+        // Two come back for each turn that is given, so that the parked ones dwindle.
+        _ = self.backlogs.is_in_use()
+            && self.unpark(Order::ByClass, out)
+            && self.unpark(Order::InTurn, out);
         let parked = self.backlogs.parks();
         self.is_mid_dispatch = (0..BATCH).all(|_| {
             // A tenant that this dispatch has parked must not come straight back.
@@ -923,6 +922,7 @@ impl Scheduler {
 
     /// Holds the tenant's waiting requests back, or lets them go, as its rates allow. `next_cost` is the
     /// least that the first of them costs, unless that is as before.
+    #[inline(never)]
     fn review_rates(&mut self, id: TenantId, next_cost: Option<u64>) -> bool {
         let has_waiting = self.tenants[id].queued > 0 && !self.limits().observe;
         let is_over_rate = self.rates.review(id, has_waiting, next_cost, self.clock.now());
@@ -1168,15 +1168,7 @@ impl Scheduler {
     #[inline]
     fn recharge(&mut self, id: RequestId, change @ CostChange { before, after, .. }: CostChange) {
         if self.rates.is_in_use() {
-            let Request { tenant, cost, .. } = self.requests[id];
-            let (returned, taken) = change.billed(cost);
-            let [taken, returned] = [taken, returned].map(|cost| Demand { requests: 0, cost });
-            let now = self.clock.now();
-            // Observe mode runs up no more debt than one request's.
-            if !self.limits().observe || self.can_afford(tenant, 1) {
-                self.rates.correct(tenant, taken, returned, now);
-            }
-            self.review_rates(tenant, None);
+            self.correct_tokens(id, change);
         }
         if self.config.charge() == Charge::Cost {
             let request = &self.requests[id];
@@ -1187,6 +1179,19 @@ impl Scheduler {
             usage.update(&self.clock);
             usage.add_cost(after as i64 - before as i64);
         }
+    }
+
+    #[inline(never)]
+    fn correct_tokens(&mut self, id: RequestId, change: CostChange) {
+        let Request { tenant, cost, .. } = self.requests[id];
+        let (returned, taken) = change.billed(cost);
+        let [taken, returned] = [taken, returned].map(|cost| Demand { requests: 0, cost });
+        let now = self.clock.now();
+        // Observe mode runs up no more debt than one request's.
+        if !self.limits().observe || self.can_afford(tenant, 1) {
+            self.rates.correct(tenant, taken, returned, now);
+        }
+        self.review_rates(tenant, None);
     }
 
     /// As `conclude`, for a request that goes on running. Tokens that come back are put to use.
@@ -1377,6 +1382,7 @@ impl Scheduler {
     }
 
     /// Returns whether there was a parked tenant that somebody is asking for.
+    #[inline(never)]
     fn unpark(&mut self, order: Order, out: &mut Events) -> bool {
         self.backlogs.unpark(order).map(|ready| self.offer(ready, out)).is_some()
     }

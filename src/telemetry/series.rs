@@ -137,8 +137,15 @@ impl PartitionSeries {
 
     #[inline]
     fn with(&self, record: impl FnOnce(&Handles)) {
-        let latest = self.latest.get().map(ArcSwap::load);
-        contain(|| record(latest.as_ref().map_or(&self.first, |latest| latest)));
+        let latest;
+        let handles = match self.latest.get() {
+            None => &self.first,
+            Some(handles) => {
+                latest = handles.load();
+                &latest
+            }
+        };
+        contain(|| record(handles));
     }
 
     #[inline]
