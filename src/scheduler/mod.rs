@@ -39,6 +39,7 @@ pub(crate) use self::ids::RequestId;
 use self::ids::{LaneId, TenantId};
 use self::patience::Latency;
 use self::queue::{Allotment, Exposure, NewEntry, Queue, TenantFlows};
+#[cfg(feature = "http")]
 pub(crate) use self::rates::Quota;
 use self::rates::{Demand, LONGEST_PAUSE, Rates, Refusal};
 pub(crate) use self::report::{GroupReport, Occupancy, TenantReport};
