@@ -65,6 +65,8 @@ pub(super) struct Pacer {
     /// Two recent marks, for an estimate that leaves out a slow beginning.
     older: Mark,
     newer: Mark,
+    /// The older of those when the last run of refusals began.
+    before_last_run: Mark,
     /// The ends of the last run of refusals, and of the one before.
     last_run: Option<Mark>,
     previous_run: Option<Mark>,
@@ -128,10 +130,14 @@ impl Pacer {
             // It began before the pacer was last reset.
             return;
         }
+        // Unpaced requests come in bursts, and the upstream may have accepted the last of a burst.
+        let latest = if self.last_run.is_none() { self.started } else { serial };
         (self.refused, self.last_refused_serial) =
-            (self.refused + 1, self.last_refused_serial.max(serial));
+            (self.refused + 1, self.last_refused_serial.max(latest));
         // Marks were made before it was known that this one would be refused.
-        let marks = [&mut self.older, &mut self.newer, &mut self.run_start].into_iter();
+        let marks =
+            [&mut self.older, &mut self.newer, &mut self.before_last_run, &mut self.run_start]
+                .into_iter();
         for mark in marks.chain(&mut self.last_run).chain(&mut self.previous_run) {
             mark.accepted = mark.accepted.saturating_sub((serial <= mark.serial).into());
         }
@@ -150,11 +156,14 @@ impl Pacer {
         match self.last_run {
             Some(last) if is_new && here.accepted >= last.accepted + LEAST_ACCEPTED => {
                 (self.previous_run, self.last_run) = (Some(last), Some(here));
-                self.in_last_run = self.started;
+                (self.in_last_run, self.before_last_run) = (self.started, self.older);
             }
             Some(last) if is_new && here.accepted > last.accepted => {}
             Some(last) => self.last_run = Some(Mark { time: last.time.max(time), ..here }),
-            None => (self.last_run, self.in_last_run) = (Some(here), self.started),
+            None => {
+                (self.last_run, self.in_last_run, self.before_last_run) =
+                    (Some(here), self.started, self.older)
+            }
         }
         self.estimate_limit(here, pause.unwrap_or_default(), now);
     }
@@ -171,7 +180,8 @@ impl Pacer {
         let is_recent = |older: &Mark| {
             self.previous_run.is_none_or(|run| older.accepted > run.accepted + LEAST_ACCEPTED)
         };
-        let marks = self.previous_run.into_iter().chain(Some(self.older).filter(is_recent));
+        let marks =
+            self.previous_run.into_iter().chain(Some(self.before_last_run).filter(is_recent));
         let (limit, accepted) = marks
             .map(measure)
             .fold((0.0, 0.0), |most: (f64, f64), it| (most.0.max(it.0), most.1.max(it.1)));
@@ -212,9 +222,13 @@ mod tests {
         for seed in 0..50 {
             let (mut pacer, mut rng) = (Pacer::default(), fastrand::Rng::with_seed(seed));
             let mut serials: Vec<_> = (0..200).map(|_| pacer.count_start(Time::ZERO)).collect();
-            rng.shuffle(&mut serials);
+            rng.shuffle(&mut serials[..if seed == 0 { 120 } else { 200 }]);
             for &serial in &serials[..120] {
                 pacer.refused(Refusal { serial, started: Time::ZERO, pause: None }, Time::ZERO);
+                // A retry starts before the other refusals are in.
+                if pacer.started == 200 {
+                    pacer.count_start(Time::ZERO);
+                }
             }
             assert!((70.0..=80.0).contains(&pacer.pace(Time::ZERO).unwrap()), "seed {seed}");
         }
