@@ -63,7 +63,7 @@ mod admin;
 mod admission;
 pub mod capacity;
 mod decision;
-#[cfg(feature = "fleet")]
+#[cfg(feature = "fleet-no-provider")]
 pub mod fleet;
 #[cfg(feature = "http")]
 mod http;
@@ -80,6 +80,8 @@ mod scheduler;
 mod status;
 mod telemetry;
 mod ticket;
+#[cfg(any(feature = "scrape-no-provider", feature = "fleet-no-provider"))]
+mod tls;
 mod unwind;
 mod weight;
 

@@ -14,9 +14,18 @@ pub struct Config {
     pub admin_listen: SocketAddr,
     pub policy: PathBuf,
     pub input_price: u64,
+    pub cached_input_price: Option<u64>,
     pub output_price: u64,
     pub keys: HashMap<String, String>,
     pub partition: BTreeMap<String, Partition>,
+    pub fleet: Option<Fleet>,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct Fleet {
+    pub urls: Vec<String>,
+    pub name: String,
 }
 
 impl Default for Config {
@@ -26,9 +35,11 @@ impl Default for Config {
             admin_listen: ([127, 0, 0, 1], 9090).into(),
             policy: "policy.toml".into(),
             input_price: 1,
+            cached_input_price: None,
             output_price: 1,
             keys: HashMap::new(),
             partition: BTreeMap::new(),
+            fleet: None,
         }
     }
 }
@@ -40,6 +51,8 @@ pub struct Partition {
     pub replicas: Vec<String>,
     pub metrics_path: String,
     pub max_requests_per_replica: usize,
+    pub response_timeout_seconds: u64,
+    pub frame_timeout_seconds: u64,
     pub stall_seconds: u64,
     pub api_key: Option<String>,
 }
@@ -51,6 +64,8 @@ impl Default for Partition {
             replicas: Vec::new(),
             metrics_path: "/metrics".to_owned(),
             max_requests_per_replica: 512,
+            response_timeout_seconds: 600,
+            frame_timeout_seconds: 120,
             stall_seconds: 60,
             api_key: None,
         }
@@ -64,6 +79,14 @@ impl Config {
         let mut config = Self::parse(&text).map_err(|error| in_file(&error))?;
         config.policy = file.parent().unwrap_or(file).join(config.policy);
         Ok(config)
+    }
+
+    /// Whether the two differ in a setting that is read only at start-up.
+    pub fn needs_restart_from(&self, running: &Self) -> bool {
+        let fixed = |it: &Self| {
+            (it.listen, it.admin_listen, it.input_price, it.cached_input_price, it.output_price)
+        };
+        fixed(self) != fixed(running) || self.fleet != running.fleet
     }
 
     pub fn parse(text: &str) -> Result<Self, String> {
@@ -88,6 +111,10 @@ impl Config {
             }
             if partition.replicas.iter().any(|url| url.contains('@')) {
                 return Err(format!("partition {name:?} has a URL with a password: use `api_key`"));
+            }
+            let Partition { response_timeout_seconds: response, frame_timeout_seconds: frame, .. } = partition;
+            if [response, frame, &partition.stall_seconds].iter().any(|seconds| !(1..=86_400).contains(*seconds)) {
+                return Err(format!("partition {name:?} must have each `_seconds` from 1 to 86400"));
             }
             for model in &partition.models {
                 if let Some(other) = owners.insert(model, name) {

@@ -1,183 +1,226 @@
-//! Sends a request on to the least busy replica of its partition.
+//! Sends a request on to a replica of its partition, and to another if that one fails.
 
-use std::cmp::Reverse;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use axum::Extension;
 use axum::body::{Body, Bytes};
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
-use http::header::{AUTHORIZATION, CONNECTION, RETRY_AFTER, TRANSFER_ENCODING};
+use http::header::{AUTHORIZATION, RETRY_AFTER};
 use http::request::Parts;
 use http::{HeaderValue, Request, StatusCode, Uri};
-use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Incoming;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::{Client, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
 use rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs::default_provider};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio::time::Instant;
+use tokio::time::timeout;
 use tower::BoxError;
 use tower_fair_admission::Refund;
 
 use super::config::Partition;
+use super::errors::error;
+use super::relay::{Patience, relay};
+use super::replicas::{Outcome, Place, Replicas, Url};
 
 /// Only these go upstream, so that a client's key and cookies do not.
 const FORWARDED: [&str; 5] =
     ["content-type", "accept", "accept-encoding", "anthropic-version", "anthropic-beta"];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// A replica that was down is tried last for this long.
-const SHUNNED: Duration = Duration::from_secs(5);
 
+pub type HttpClient = Client<HttpsConnector<HttpConnector>, Body>;
+
+pub fn client() -> Result<HttpClient, BoxError> {
+    let mut tcp = HttpConnector::new();
+    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    tcp.set_keepalive(Some(Duration::from_secs(30)));
+    tcp.set_nodelay(true);
+    tcp.enforce_http(false);
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    let tls = ClientConfig::builder_with_provider(default_provider().into())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
+    let connector = connector.enable_http1().wrap_connector(tcp);
+    // llama.cpp closes a connection after a stream without saying so, and a request sent on it
+    // is lost. Beside a generation, a new connection costs nothing.
+    Ok(Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build(connector))
+}
+
+/// One partition's settings. A reload makes a new one, around the same `replicas`.
 pub struct Upstream {
-    replicas: Vec<Replica>,
-    stall: Duration,
+    pub replicas: Arc<Replicas>,
+    pub urls: Vec<Url>,
     pub authorization: Option<HeaderValue>,
-    client: Client<HttpsConnector<HttpConnector>, Body>,
+    max_requests_per_replica: usize,
+    response_timeout: Duration,
+    patience: Patience,
+    client: HttpClient,
 }
 
-struct Replica {
-    url: String,
-    room: Arc<Semaphore>,
-    shunned_until: Mutex<Instant>,
+pub struct Call {
+    pub head: Parts,
+    pub body: Bytes,
+    pub is_stream: bool,
+    /// The only replica that can serve it.
+    pub pinned_to: Option<Url>,
 }
 
-impl Replica {
-    fn uri(&self, path: &str) -> Result<Uri, BoxError> {
-        let uri = format!("{}{path}", self.url).parse::<Uri>().ok();
-        let uri = uri.filter(|uri| {
-            matches!(uri.scheme_str(), Some("http" | "https")) && path.starts_with('/')
-        });
-        Ok(uri.ok_or_else(|| {
-            format!("{:?} and {path:?} must make a URL like http://host:port/path", self.url)
-        })?)
-    }
+/// A response extension with the replica that made the response.
+#[derive(Clone)]
+pub struct ServedBy(pub Url);
+
+enum Attempt {
+    Answered(http::Response<Incoming>),
+    /// The replica has done no work.
+    Down,
+    /// The engine may have begun, or the request may be the cause, so there is no retry and no refund.
+    Lost(Response),
 }
 
-pub fn error(status: StatusCode, kind: &str, code: &str, message: &str) -> Response {
-    let error =
-        serde_json::json!({ "message": message, "type": kind, "param": null, "code": code });
-    (status, Json(serde_json::json!({ "error": error }))).into_response()
+pub fn uri(replica: &str, path: &str) -> Result<Uri, String> {
+    let uri = format!("{replica}{path}").parse::<Uri>().ok();
+    uri.filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")) && path.starts_with('/'))
+        .ok_or_else(|| format!("{replica:?} and {path:?} must make a URL like http://host:port/path"))
 }
 
 impl Upstream {
-    pub fn new(partition: &Partition) -> Result<Self, BoxError> {
-        let replica = |url: &String| Replica {
-            url: url.trim().trim_end_matches('/').to_owned(),
-            room: Arc::new(Semaphore::new(
-                partition.max_requests_per_replica.min(Semaphore::MAX_PERMITS),
-            )),
-            shunned_until: Mutex::new(Instant::now()),
-        };
-        let mut connector = HttpConnector::new();
-        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        connector.set_keepalive(Some(Duration::from_secs(30)));
-        connector.set_nodelay(true);
-        connector.enforce_http(false);
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        let tls = ClientConfig::builder_with_provider(default_provider().into())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
-        let connector = HttpsConnectorBuilder::new()
-            .with_tls_config(tls)
-            .https_or_http()
-            .enable_http1()
-            .wrap_connector(connector);
-        // llama.cpp closes a connection after a stream without saying so, and a request sent on it
-        // is lost. Beside a generation, a new connection costs nothing.
-        let client =
-            Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build(connector);
+    /// It changes nothing in `replicas`.
+    pub fn new(partition: &Partition, replicas: Arc<Replicas>, client: HttpClient) -> Result<Self, BoxError> {
+        let mut urls: Vec<Url> = Vec::new();
+        for url in partition.replicas.iter().map(|url| url.trim().trim_end_matches('/').into()) {
+            urls.extend(Some(url).filter(|url| !urls.contains(url)));
+        }
+        urls.iter().try_for_each(|url| uri(url, &partition.metrics_path).map(drop))?;
         let authorization = partition.api_key.as_ref().map(|key| format!("Bearer {key}").parse());
         Ok(Self {
-            replicas: partition.replicas.iter().map(replica).collect(),
-            stall: Duration::from_secs(partition.stall_seconds),
-            authorization: authorization
-                .transpose()
-                .map_err(|_| "`api_key` must be printable ASCII")?,
+            replicas,
+            urls,
+            authorization: authorization.transpose().map_err(|_| "`api_key` must be printable ASCII")?,
+            max_requests_per_replica: partition.max_requests_per_replica,
+            response_timeout: Duration::from_secs(partition.response_timeout_seconds),
+            patience: Patience {
+                with_engine: Duration::from_secs(partition.frame_timeout_seconds),
+                with_client: Duration::from_secs(partition.stall_seconds),
+            },
             client,
         })
     }
 
-    pub fn urls(&self, path: &str) -> Result<Vec<Uri>, BoxError> {
-        self.replicas.iter().map(|replica| replica.uri(path)).collect()
-    }
-
-    pub async fn forward(&self, head: Parts, body: Bytes) -> Response {
-        let (mut replicas, now) = (Vec::from_iter(&self.replicas), Instant::now());
-        replicas.sort_by_cached_key(|replica| {
-            (
-                *replica.shunned_until.lock().unwrap() > now,
-                Reverse(replica.room.available_permits()),
-            )
-        });
-        let bad_gateway =
-            |code, message| error(StatusCode::BAD_GATEWAY, "server_error", code, message);
-        let mut refusal = error(
-            StatusCode::TOO_MANY_REQUESTS,
-            "rate_limit_error",
-            "upstream_full",
-            "every engine is full",
-        );
-        for replica in replicas {
-            let Ok(room) = replica.room.clone().try_acquire_owned() else { continue };
-            let cause = match self.client.request(self.request(replica, &head, &body)).await {
-                Ok(response) if response.status() == StatusCode::SERVICE_UNAVAILABLE => {
-                    "503".to_owned()
+    /// An error that is not the client's is tried once more elsewhere. It counts against its replica only if the
+    /// second one does better, so that a request that breaks every engine ejects none.
+    pub async fn forward(&self, call: &Call) -> Response {
+        let (mut tried, mut suspect) = (Vec::new(), None::<(http::Response<Incoming>, Place)>);
+        while let Some(place) = self.pick(call, &tried) {
+            tried.push(place.url.clone());
+            match self.attempt(&place.url, call).await {
+                Attempt::Down => self.replicas.record(&place.url, Outcome::Down),
+                Attempt::Lost(response) => {
+                    if response.status().is_server_error() {
+                        self.replicas.record(&place.url, Outcome::Failed);
+                    }
+                    return response;
                 }
-                Ok(response) => return self.pass_on(response, room),
-                Err(failure) if failure.is_connect() => format!("{failure:?}"),
-                // The engine may have begun, or the request may be the cause: no retry, no refund.
-                Err(failure) => {
-                    tracing::warn!(replica = replica.url, ?failure, "the engine did not answer");
-                    return bad_gateway("upstream_failed", "the engine did not answer");
+                Attempt::Answered(response) if is_suspect(response.status()) && suspect.is_none() => {
+                    suspect = Some((response, place));
                 }
-            };
-            tracing::warn!(replica = replica.url, cause, "the engine is down");
-            *replica.shunned_until.lock().unwrap() = Instant::now() + SHUNNED;
-            refusal = bad_gateway("upstream_down", "no engine is up");
+                Attempt::Answered(response) => {
+                    let is_served = response.status().is_success();
+                    let blamed = suspect.filter(|_| is_served).map(|(_, first)| first.url.clone());
+                    let response = self.pass_on(response, place);
+                    blamed.iter().for_each(|url| self.replicas.record(url, Outcome::Failed));
+                    return response;
+                }
+            }
         }
+        let refusal = match suspect {
+            Some((response, place)) => return self.pass_on(response, place),
+            None if tried.is_empty() => error(StatusCode::TOO_MANY_REQUESTS, "upstream_full", "every engine is full"),
+            None => error(StatusCode::BAD_GATEWAY, "upstream_down", "no engine is up"),
+        };
         (Extension(Refund::new()), [(RETRY_AFTER, "1")], refusal).into_response()
     }
 
-    fn request(&self, replica: &Replica, head: &Parts, body: &Bytes) -> Request<Body> {
-        let mut request = Request::post(replica.uri(head.uri.path()).unwrap_or_default());
-        let forwarded = head.headers.iter().filter(|(name, _)| FORWARDED.contains(&name.as_str()));
-        for (name, value) in
-            forwarded.chain(self.authorization.iter().map(|key| (&AUTHORIZATION, key)))
-        {
-            request = request.header(name, value);
+    /// For a call that generates nothing. It takes no place, and says nothing about the replica's health.
+    pub async fn look_up(&self, replica: &Url, call: &Call, held: impl Send + 'static) -> Response {
+        match self.attempt(replica, call).await {
+            Attempt::Answered(response) => {
+                without_hop_headers(response).map(|body| relay(body, self.patience, |_| drop(held)))
+            }
+            Attempt::Down => error(StatusCode::BAD_GATEWAY, "upstream_down", "the engine is down"),
+            Attempt::Lost(response) => response,
         }
-        request.body(body.clone().into()).expect("its parts are valid already")
     }
 
-    /// A task reads the engine, because hyper stops polling a body whose client has stopped reading,
-    /// and that would hold the replica's room for ever.
-    fn pass_on(&self, response: http::Response<Incoming>, room: OwnedSemaphorePermit) -> Response {
-        let (mut head, mut body) = response.into_parts();
-        for name in [CONNECTION.as_str(), TRANSFER_ENCODING.as_str(), "keep-alive"] {
-            head.headers.remove(name);
-        }
-        if head.status == StatusCode::TOO_MANY_REQUESTS {
-            head.extensions.insert(Refund::new());
-        }
-        let ((sender, mut frames), stall) = (mpsc::channel(2), self.stall);
-        tokio::spawn(async move {
-            let (_room, Ok(last_word)) = (room, sender.reserve().await) else { return };
-            loop {
-                let frame = tokio::select! {
-                    frame = body.frame() => frame,
-                    () = sender.closed() => None,
-                };
-                let Some(frame) = frame else { return };
-                if sender.send_timeout(frame.map_err(BoxError::from), stall).await.is_err() {
-                    return last_word.send(Err("the client stopped reading".into()));
-                }
-            }
-        });
-        let frames = futures::stream::poll_fn(move |cx| frames.poll_recv(cx));
-        Response::from_parts(head, Body::new(StreamBody::new(frames)))
+    fn pick(&self, call: &Call, tried: &[Url]) -> Option<Place> {
+        let last_resort = !tried.is_empty() || call.pinned_to.is_some();
+        self.replicas.pick(self.max_requests_per_replica, last_resort, |url| {
+            !tried.contains(url) && call.pinned_to.as_ref().is_none_or(|only| only == url)
+        })
     }
+
+    async fn attempt(&self, replica: &str, call: &Call) -> Attempt {
+        let Ok(request) = self.request(replica, call) else {
+            return Attempt::Lost(error(StatusCode::BAD_REQUEST, "invalid_url", "the URL cannot be passed on"));
+        };
+        // Without a stream, the head comes only once everything has been generated.
+        let limit = if call.is_stream { self.patience.with_engine } else { self.response_timeout };
+        match timeout(limit, self.client.request(request)).await {
+            Ok(Ok(response)) if response.status() == StatusCode::SERVICE_UNAVAILABLE => Attempt::Down,
+            Ok(Ok(response)) => Attempt::Answered(response),
+            Ok(Err(failure)) if failure.is_connect() => {
+                tracing::warn!(replica, ?failure, "the engine is down");
+                Attempt::Down
+            }
+            Ok(Err(failure)) => {
+                tracing::warn!(replica, ?failure, "the engine did not answer");
+                Attempt::Lost(error(StatusCode::BAD_GATEWAY, "upstream_failed", "the engine did not answer"))
+            }
+            Err(_) => {
+                tracing::warn!(replica, ?limit, "the engine did not answer in time");
+                Attempt::Lost(error(StatusCode::GATEWAY_TIMEOUT, "upstream_timeout", "the engine did not answer in time"))
+            }
+        }
+    }
+
+    fn request(&self, replica: &str, Call { head, body, .. }: &Call) -> Result<Request<Body>, BoxError> {
+        let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
+        let mut request = Request::builder().method(&head.method).uri(uri(replica, path)?);
+        let forwarded = head.headers.iter().filter(|(name, _)| FORWARDED.contains(&name.as_str()));
+        for (name, value) in forwarded.chain(self.authorization.iter().map(|key| (&AUTHORIZATION, key))) {
+            request = request.header(name, value);
+        }
+        Ok(request.body(body.clone().into())?)
+    }
+
+    fn pass_on(&self, response: http::Response<Incoming>, place: Place) -> Response {
+        let (mut response, replicas) = (without_hop_headers(response), self.replicas.clone());
+        let status = response.status();
+        response.extensions_mut().insert(ServedBy(place.url.clone()));
+        if status == StatusCode::TOO_MANY_REQUESTS {
+            response.extensions_mut().insert(Refund::new());
+        }
+        let finish = move |outcome| {
+            let place = place;
+            if status.is_success() {
+                replicas.record(&place.url, outcome);
+            }
+        };
+        response.map(|body| relay(body, self.patience, finish))
+    }
+}
+
+/// The gateway has checked the key and the model, so an engine that knows neither is set up wrongly.
+fn is_suspect(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 401 | 403 | 404 | 500..)
+}
+
+/// The length goes too. With it, hyper would drop the body before its end, which would look like a hang-up.
+fn without_hop_headers<B>(mut response: http::Response<B>) -> http::Response<B> {
+    for name in ["connection", "keep-alive", "transfer-encoding", "content-length"] {
+        response.headers_mut().remove(name);
+    }
+    response
 }

@@ -15,7 +15,7 @@ use crate::telemetry::PartitionSeries;
 
 /// A partition's counts, all from one moment.
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(feature = "fleet"), allow(dead_code))]
+#[cfg_attr(not(feature = "fleet-no-provider"), allow(dead_code))]
 pub(crate) struct Levels {
     origin: Duration,
     now: f64,
@@ -94,7 +94,7 @@ impl PartitionHandle {
     }
 }
 
-#[cfg_attr(not(feature = "fleet"), allow(dead_code))]
+#[cfg_attr(not(feature = "fleet-no-provider"), allow(dead_code))]
 impl PartitionHandle {
     pub(crate) fn levels(&self) -> Option<Levels> {
         self.read(Timings::default()).map(|(levels, ..)| levels)

@@ -416,7 +416,7 @@ impl Admission {
     }
 
     /// Whether this is the channel that the admission takes its ceilings from.
-    #[cfg_attr(not(feature = "fleet"), allow(dead_code))]
+    #[cfg_attr(not(feature = "fleet-no-provider"), allow(dead_code))]
     pub(crate) fn follows(&self, feed: &watch::Receiver<CapacityRevision>) -> bool {
         self.shared.watcher.as_ref().is_some_and(|watcher| watcher.feed.same_channel(feed))
     }

@@ -25,13 +25,13 @@ mod control;
 mod controller;
 mod engine;
 mod latency;
-#[cfg(feature = "scrape")]
+#[cfg(feature = "scrape-no-provider")]
 mod scrape;
 
 pub use self::control::ControlLoop;
 pub use self::controller::{Controller, Observation};
 pub use self::engine::{EngineController, EngineReport, Engines};
 pub use self::latency::LatencyController;
-#[cfg(feature = "scrape")]
+#[cfg(feature = "scrape-no-provider")]
 pub use self::scrape::{EngineMetrics, ScrapeError, Scraper};
 pub use crate::decision::Decision;

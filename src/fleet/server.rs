@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Client, ConnectionAddr, RedisResult, Script, TlsCertificates};
-use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use rustls::crypto::CryptoProvider;
 use tokio::time::timeout;
 
 use super::FleetError;
@@ -81,7 +81,8 @@ impl Server {
         // Without a default, rustls panics in a program that is built with two providers.
         let uses_tls = matches!(client.get_connection_info().addr(), ConnectionAddr::TcpTls { .. });
         if uses_tls && CryptoProvider::get_default().is_none() {
-            _ = aws_lc_rs::default_provider().install_default();
+            let provider = crate::tls::provider().ok_or(FleetError { message: crate::tls::NO_PROVIDER.to_owned() })?;
+            _ = CryptoProvider::clone(&provider).install_default();
         }
         Ok(Self { client })
     }

@@ -25,8 +25,10 @@ mod error;
 mod estimate;
 mod meter;
 mod quota;
+mod usage;
 
 pub use self::cost::Estimate;
 pub use self::error::openai_rejection;
 pub use self::estimate::{BufferedBody, EstimateFuture, EstimateLayer, EstimateService};
 pub use self::meter::{MeterFuture, MeterLayer, MeterService, MeteredBody};
+pub use self::usage::Usage;

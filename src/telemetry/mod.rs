@@ -1,13 +1,13 @@
 //! Every metric name and tracing event. Nothing here may be called with a partition's lock held.
 
-#[cfg(feature = "fleet")]
+#[cfg(feature = "fleet-no-provider")]
 pub(crate) mod fleet;
 #[cfg(feature = "llm")]
 pub(crate) mod llm;
 pub(crate) mod log;
 mod named;
 mod names;
-#[cfg(feature = "scrape")]
+#[cfg(feature = "scrape-no-provider")]
 pub(crate) mod scrape;
 mod series;
 pub(crate) mod span;

@@ -108,13 +108,13 @@ define! {
     ADAPTIVE_CEILING_TIMESTAMP = "adaptive_ceiling_timestamp_seconds", Seconds, "When the feed last set the ceiling, in Unix time.";
     CEILING_LAPSED = "ceiling_lapsed", Count, "1 while the feed has no ceiling and the fallback applies.";
     DECISIONS = "controller_decisions_total", Count, "Decisions that a controller published, by reason.";
-    #[cfg(feature = "fleet")]
+    #[cfg(feature = "fleet-no-provider")]
     FLEET_FALLBACK = "fleet_fallback", Count, "1 while the fleet's server is out of reach and the fallback applies.";
-    #[cfg(feature = "fleet")]
+    #[cfg(feature = "fleet-no-provider")]
     FLEET_REPLICAS = "fleet_replicas", Count, "The replicas that hold a lease, when last heard.";
-    #[cfg(feature = "fleet")]
+    #[cfg(feature = "fleet-no-provider")]
     FLEET_CEILING = "fleet_ceiling", Count, "The ceiling of the whole fleet, when last heard.";
-    #[cfg(feature = "scrape")]
+    #[cfg(feature = "scrape-no-provider")]
     SCRAPE_FAILURES = "scrape_failures_total", Count, "Scrapes of an engine that gave no report, by cause.";
     #[cfg(feature = "llm")]
     LLM_REFUSED = "llm_refused_total", Count, "Requests that the estimate layer answered itself, by code.";

@@ -1,5 +1,6 @@
 //! Finds the ceiling from what LLM engines report.
 
+mod probe;
 mod reports;
 
 use std::collections::BTreeMap;
@@ -7,6 +8,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use self::probe::{Load, Probe};
 use self::reports::Received;
 pub use self::reports::{EngineReport, Engines};
 use super::{Controller, Decision, Observation};
@@ -19,13 +21,16 @@ const TOLERATED_WAITING: f64 = 2.0;
 const FIRST_GUESS: f64 = 8.0;
 /// Running requests take more of the KV cache as they go on, so it is not planned to be full.
 const PLANNED_KV_USE: f64 = 0.9;
+/// Below this, the KV cache is not what keeps requests waiting.
+const ROOMY_KV_USE: f64 = 0.8;
 
 /// Finds the ceiling of a set of LLM engines from their own load reports.
 ///
 /// It learns how many requests each replica can run, and publishes the total with one to spare for
 /// each. That keeps the engines full and their queues nearly empty, so that requests wait where the
 /// order is fair. It looks at the reports alone, so its total also suits a ceiling that several
-/// gateways share.
+/// gateways share. Requests that wait for something other than room get slots on top. Where an engine does
+/// not [count them](EngineReport::deferred), it finds them by moving the ceiling a tenth now and then.
 ///
 /// Its reasons are `engines_have_room`, `engines_full`, `engines_queueing` and `replicas_silent`. If
 /// fewer than half of the replicas have a fresh report, it withdraws the ceiling, with the reason
@@ -53,6 +58,7 @@ pub struct EngineController {
     estimates: BTreeMap<String, Estimate>,
     /// The part of the total for replicas that are silent, which may be dead or only unreadable.
     for_silent: f64,
+    probe: Probe,
 }
 
 /// How many requests one replica can run.
@@ -98,6 +104,7 @@ impl EngineController {
             max_age: Duration::from_secs(5),
             estimates: BTreeMap::new(),
             for_silent: 0.0,
+            probe: Probe::new(),
         }
     }
 
@@ -122,7 +129,8 @@ impl EngineController {
     ) {
         if let Some(known) = self.estimates.get_mut(replica) {
             let since_last = at - std::mem::replace(&mut known.as_of, at);
-            return known.revise(report, since_last.as_secs_f64(), kept_free);
+            let seconds = if self.probe.step().is_some() { 0.0 } else { since_last.as_secs_f64() };
+            return known.revise(report, seconds, kept_free);
         }
         // Where the KV cache is reported it is likely to fill long before the limit is reached.
         let limit = report.limit.filter(|_| report.kv_cache_use.is_none());
@@ -130,6 +138,27 @@ impl EngineController {
         let mut estimate = Estimate { slots, as_of: at, seconds_without_queue: 0.0 };
         estimate.revise(report, f64::INFINITY, 0.0);
         self.estimates.insert(replica.to_owned(), estimate);
+    }
+
+    /// Steps the probe, which sees all replicas as one, since the balancer spreads a step over them.
+    fn probe(&mut self, fresh: &BTreeMap<&str, Received>, seen: &Observation) -> Load {
+        let sum = |figure: fn(&EngineReport) -> f64| fresh.values().map(|it| figure(&it.report)).sum::<f64>();
+        let (running, waiting) = (sum(|it| it.running as f64), sum(|it| it.waiting as f64));
+        let count = fresh.len() as f64;
+        let slots = self.mean_slots().unwrap_or(0.0) + SPARE + TOLERATED_WAITING / 2.0;
+        let kv_cache_use = sum(|it| it.kv_cache_use.unwrap_or(f64::NAN)) / count;
+        let is_at_limit = running >= sum(|it| it.limit.map_or(f64::INFINITY, |limit| limit as f64));
+        let has_room = (!kv_cache_use.is_nan()).then_some(kv_cache_use < ROOMY_KV_USE);
+        let load = Load {
+            running,
+            waiting,
+            is_at_ceiling: seen.queued() > 0
+                && running + waiting <= (count * slots + self.probe.deferred()) * 1.1,
+            has_room: if is_at_limit { Some(false) } else { has_room },
+        };
+        let found = self.probe.observe(load, seen.elapsed.as_secs_f64());
+        self.estimates.values_mut().for_each(|estimate| estimate.slots += found / count);
+        load
     }
 }
 
@@ -154,11 +183,16 @@ impl Controller for EngineController {
         }
         let kept_free =
             if seen.queued() > 0 { seen.levels.kept_free as f64 / fresh.len() as f64 } else { 0.0 };
-        fresh.iter().for_each(|(name, &received)| self.learn(name, received, guess, kept_free));
+        let load = self.probe(&fresh, seen);
+        let waiting = (load.waiting - self.probe.deferred().round()).max(0.0);
+        for (name, &(mut received)) in &fresh {
+            let for_room = received.report.waiting as f64 * waiting / load.waiting.max(1.0);
+            received.report.waiting = for_room.round() as usize;
+            self.learn(name, received, guess, kept_free);
+        }
 
         let (count, silent) = (fresh.len() as f64, (replicas.len() - fresh.len()) as f64);
         let each = self.mean_slots().unwrap_or(guess) + SPARE;
-        let waiting = fresh.values().map(|received| received.report.waiting as f64).sum::<f64>();
         // If the silent ones are dead, their part shows up in the queues of the others.
         let pull = match waiting {
             0.0 => silent * each / 10.0,
@@ -173,6 +207,8 @@ impl Controller for EngineController {
             _ if waiting > TOLERATED_WAITING * count => "engines_queueing",
             _ => "engines_full",
         };
-        Decision::new((count * each + self.for_silent).round() as usize, reason)
+        let counted: f64 = fresh.values().map(|received| received.report.deferred as f64).sum();
+        let on_top = counted + self.probe.deferred().round() + self.probe.step().unwrap_or(0.0);
+        Decision::new((count * each + self.for_silent + on_top).round() as usize, reason)
     }
 }

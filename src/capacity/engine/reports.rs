@@ -17,6 +17,7 @@ use tokio::time::Instant;
 pub struct EngineReport {
     pub(in crate::capacity) running: usize,
     pub(in crate::capacity) waiting: usize,
+    pub(in crate::capacity) deferred: usize,
     pub(in crate::capacity) kv_cache_use: Option<f64>,
     pub(in crate::capacity) limit: Option<usize>,
 }
@@ -33,9 +34,16 @@ impl EngineReport {
         self
     }
 
-    /// Sets how many are in the engine's own queue.
+    /// Sets how many are in the engine's own queue, waiting for room in the batch.
     pub fn waiting(mut self, requests: usize) -> Self {
         self.waiting = requests;
+        self
+    }
+
+    /// Sets how many more wait for something other than room, such as a place for their LoRA adapter.
+    /// They hold slots, and are no sign of overload.
+    pub fn deferred(mut self, requests: usize) -> Self {
+        self.deferred = requests;
         self
     }
 

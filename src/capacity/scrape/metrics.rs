@@ -16,26 +16,42 @@ struct Names {
     waiting: Vec<String>,
     kv_cache_use: Vec<String>,
     limit: Vec<String>,
-    /// If set, series that agree in this label are copies of one figure, and must not be added.
-    copies_within: Option<&'static str>,
-    /// Whether a count is left out until traffic first sets it.
-    starts_without_counts: bool,
+    /// The part of `waiting` that does not wait for room.
+    deferred: Vec<String>,
+    /// The requests that the engine has accepted, of which those that do not run are waiting too.
+    active: Vec<String>,
+    /// Whether `waiting` needs nothing added from `active`.
+    waiting_is_whole: bool,
+    /// Whether ranks of tensor and pipeline parallelism report copies of a figure, which must not be added.
+    has_ranks: bool,
+    /// If set, the counts are left out until traffic sets them, and this prefix tells the engine.
+    starts_without_counts: Option<&'static str>,
+}
+
+fn owned(selectors: &[&str]) -> Vec<String> {
+    selectors.iter().map(|&text| text.to_owned()).collect()
 }
 
 impl Names {
     fn of(selectors: [&[&str]; 4]) -> Self {
-        let [running, waiting, kv_cache_use, limit] =
-            selectors.map(|selectors| selectors.iter().map(|&text| text.to_owned()).collect());
+        let [running, waiting, kv_cache_use, limit] = selectors.map(owned);
         Self { running, waiting, kv_cache_use, limit, ..Self::default() }
     }
 
+    fn vllm(prefix: &str) -> Self {
+        let named = |names: &[&str]| names.iter().map(|name| format!("{prefix}{name}")).collect();
+        Self {
+            running: named(&["num_requests_running"]),
+            waiting: named(&["num_requests_waiting"]),
+            deferred: named(&[r#"num_requests_waiting_by_reason{reason="deferred"}"#]),
+            kv_cache_use: named(&["kv_cache_usage_perc", "gpu_cache_usage_perc"]),
+            ..Self::default()
+        }
+    }
+
     fn known() -> Vec<Self> {
-        let vllm = Self::of([
-            &["vllm:num_requests_running"],
-            &["vllm:num_requests_waiting"],
-            &["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"],
-            &[],
-        ]);
+        // Ray adds a prefix, and its later versions replace the colon.
+        let vllm = ["vllm:", "ray_vllm:", "ray_vllm_"].map(Self::vllm);
         // An empty priority is the total, which the others split.
         let sglang = Self::of([
             &[r#"sglang:num_running_reqs{priority=""}"#, r#"sglang_num_running_reqs{priority=""}"#],
@@ -57,60 +73,92 @@ impl Names {
             &[r#"nv_trt_llm_request_metrics{request_type="max"}"#],
         ]);
         let trtllm_serve = Self::of([
-            &["trtllm_num_requests_running"],
+            &["trtllm_num_scheduled_requests", "trtllm_num_requests_running"],
             &["trtllm_num_requests_waiting"],
             &["trtllm_kv_cache_utilization"],
             &["trtllm_max_num_active_requests"],
         ]);
-        let sglang = Self { copies_within: Some("dp_rank"), ..sglang };
-        let tgi = Self { starts_without_counts: true, ..tgi };
-        vec![vllm, sglang, llama_cpp, tgi, triton, trtllm_serve]
+        let others = [
+            Self { has_ranks: true, ..sglang },
+            llama_cpp,
+            // Older versions have no `waiting`, so it is worked out from `active`.
+            Self { active: owned(&[r#"nv_trt_llm_request_metrics{request_type="active"}"#]), waiting_is_whole: true, ..triton },
+            Self { active: owned(&["trtllm_num_requests_running"]), ..trtllm_serve },
+            Self { starts_without_counts: Some("tgi_"), ..tgi },
+        ];
+        vllm.into_iter().chain(others).collect()
     }
 
     /// `None` if the page is not this engine's.
     fn report(&self, page: &str) -> Result<Option<EngineReport>, ScrapeError> {
-        let count = |selectors| {
-            let values = self.values(page, selectors)?;
+        let count = |selectors, parts| {
+            let values = self.values(page, selectors, parts, Garbage::IsAnError)?;
             Ok((!values.is_empty()).then(|| values.iter().sum::<f64>().round() as usize))
         };
-        let (running, waiting) = match (count(&self.running)?, count(&self.waiting)?) {
-            (None, None) => return Ok(None),
-            (None, _) if !self.starts_without_counts => return Err(missing(&self.running)),
-            (_, None) if !self.starts_without_counts => return Err(missing(&self.waiting)),
-            (running, waiting) => (running.unwrap_or(0), waiting.unwrap_or(0)),
+        // Each pipeline rank runs a micro-batch of its own, and reports the whole queue.
+        let running = count(&self.running, &["dp_rank", "pp_rank"])?;
+        let count = |selectors| count(selectors, &["dp_rank"]);
+        let unscheduled = count(&self.active)?.zip(running).map(|(active, running)| active.saturating_sub(running));
+        let waiting = match (count(&self.waiting)?, unscheduled) {
+            (Some(waiting), Some(more)) if !self.waiting_is_whole => Some(waiting + more),
+            (waiting, unscheduled) => waiting.or(unscheduled),
         };
-        let kv_cache_use = self.values(page, &self.kv_cache_use)?;
-        let report = EngineReport::new().running(running).waiting(waiting);
+        let (running, waiting) = match (running, waiting, self.starts_without_counts) {
+            (Some(running), Some(waiting), _) => (running, waiting),
+            (running, waiting, Some(prefix)) if text::has_prefix(page, prefix) => {
+                (running.unwrap_or(0), waiting.unwrap_or(0))
+            }
+            (None, None, _) => return Ok(None),
+            (None, ..) => return Err(missing(&self.running)),
+            (_, None, _) => return Err(missing(&self.waiting)),
+        };
+        let deferred = count(&self.deferred)?.unwrap_or(0).min(waiting);
+        let report = EngineReport::new().running(running).waiting(waiting - deferred).deferred(deferred);
         let report = report.limit(count(&self.limit)?.unwrap_or(0));
+        let used = self.values(page, &self.kv_cache_use, &["dp_rank"], Garbage::IsSkipped)?;
         // The mean of none is NaN, which the report ignores.
-        Ok(Some(report.kv_cache_use(kv_cache_use.iter().sum::<f64>() / kv_cache_use.len() as f64)))
+        Ok(Some(report.kv_cache_use(used.iter().sum::<f64>() / used.len() as f64)))
     }
 
-    /// The value of each part of the engine, such as a data-parallel rank.
-    fn values(&self, page: &str, selectors: &[String]) -> Result<Vec<f64>, ScrapeError> {
+    /// The value of each part of the engine. Where it has ranks, the labels in `parts` tell the parts apart.
+    fn values(
+        &self,
+        page: &str,
+        selectors: &[String],
+        parts: &[&str],
+        garbage: Garbage,
+    ) -> Result<Vec<f64>, ScrapeError> {
         for (selector, _) in selectors.iter().filter_map(|selector| Series::parse(selector)) {
-            let mut parts = BTreeMap::new();
+            let mut values = BTreeMap::new();
             let lines = page.lines().zip(1usize..);
             for (line, number) in
                 lines.filter(|(line, _)| text::split_name(line).0 == selector.name)
             {
-                let (series, value) =
-                    text::sample(line).ok_or_else(|| garbled(number, &selector))?;
-                if !selector.selects(&series) {
-                    continue;
-                }
-                if !(0.0..=MOST_REQUESTS).contains(&value) {
-                    return Err(garbled(number, &selector));
-                }
-                let part = self.copies_within.map_or(line, |label| series.label(label));
-                parts.entry(part).and_modify(|most| *most = value.max(*most)).or_insert(value);
+                let (series, value) = match text::sample(line) {
+                    Some((series, _)) if !selector.selects(&series) => continue,
+                    Some(sample @ (_, 0.0..=MOST_REQUESTS)) => sample,
+                    _ if garbage == Garbage::IsSkipped => continue,
+                    _ => return Err(garbled(number, &selector)),
+                };
+                let part = match self.has_ranks {
+                    true => parts.iter().map(|label| series.label(label)).collect(),
+                    false => vec![line],
+                };
+                values.entry(part).and_modify(|most| *most = value.max(*most)).or_insert(value);
             }
-            if !parts.is_empty() {
-                return Ok(parts.into_values().collect());
+            if !values.is_empty() {
+                return Ok(values.into_values().collect());
             }
         }
         Ok(Vec::new())
     }
+}
+
+/// What becomes of a value that is not a number in range.
+#[derive(Clone, Copy, PartialEq)]
+enum Garbage {
+    IsAnError,
+    IsSkipped,
 }
 
 fn missing(selectors: &[String]) -> ScrapeError {
@@ -187,7 +235,8 @@ impl EngineMetrics {
     ///
     /// # Errors
     ///
-    /// If the running or waiting count is missing, or a line that is needed cannot be read.
+    /// If the running or waiting count is missing, or the line of a count cannot be read. A KV figure that
+    /// cannot be read is left out.
     pub fn parse(&self, page: &str) -> Result<EngineReport, ScrapeError> {
         let report = self.engines.iter().find_map(|names| names.report(page).transpose());
         report.unwrap_or_else(|| match self.engines.as_slice() {

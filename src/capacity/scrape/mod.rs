@@ -1,37 +1,35 @@
 //! Reads engines' reports from their Prometheus endpoints.
 
+mod client;
 mod error;
 mod metrics;
+mod target;
 mod text;
 
 use std::collections::HashMap;
-use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
-use http_body_util::{BodyExt, Empty, LengthLimitError, Limited};
-use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::{Client, connect::HttpConnector};
-use hyper_util::rt::TokioExecutor;
-use rustls::{ClientConfig, RootCertStore};
+use http::{HeaderMap, HeaderName, HeaderValue, Uri};
+use rustls::RootCertStore;
+use rustls::pki_types::{CertificateDer, pem::PemObject};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
+use self::client::{Client, Settings};
 pub use self::error::ScrapeError;
 pub use self::metrics::EngineMetrics;
+use self::target::{Target, resolve_in_origin};
 use super::{EngineReport, Engines};
 use crate::telemetry::scrape as telemetry;
-
-type HttpClient = Client<HttpsConnector<HttpConnector>, Empty<Bytes>>;
 
 /// Keeps [`Engines`] up to date from each replica's Prometheus endpoint. Needs the `scrape` feature.
 ///
 /// Each URL has a task of its own, so one that is slow, dead or garbled affects no other: its report
-/// only goes stale. `https` is checked against the system's root certificates.
+/// only goes stale. A URL's user and password are sent as basic authentication, and never logged.
+/// Redirects are followed within the URL's origin.
 ///
 /// ```
 /// use tokio::sync::watch;
@@ -51,8 +49,7 @@ pub struct Scraper {
     metrics: EngineMetrics,
     interval: Duration,
     timeout: Duration,
-    max_bytes: usize,
-    headers: HeaderMap,
+    settings: Settings,
 }
 
 impl Scraper {
@@ -63,8 +60,7 @@ impl Scraper {
             metrics: EngineMetrics::default(),
             interval: Duration::from_millis(500),
             timeout: Duration::from_secs(2),
-            max_bytes: 4 << 20,
-            headers: HeaderMap::new(),
+            settings: Settings { headers: HeaderMap::new(), max_bytes: 4 << 20, roots: None },
         }
     }
 
@@ -88,14 +84,34 @@ impl Scraper {
 
     /// Sets the size of the largest page that is read. The default is 4 MiB.
     pub fn max_bytes(mut self, bytes: usize) -> Self {
-        self.max_bytes = bytes;
+        self.settings.max_bytes = bytes;
         self
     }
 
     /// Sends a header with each scrape, such as `Authorization`.
     pub fn header(mut self, name: HeaderName, value: HeaderValue) -> Self {
-        self.headers.append(name, value);
+        self.settings.headers.append(name, value);
         self
+    }
+
+    /// Checks the certificates of `https` replicas against these roots, in PEM, instead of the system's.
+    ///
+    /// # Errors
+    ///
+    /// If there is no certificate, or one cannot be read.
+    pub fn root_certificates(mut self, pem: impl AsRef<[u8]>) -> Result<Self, ScrapeError> {
+        let invalid = |cause: &dyn fmt::Display| {
+            ScrapeError::new("roots", format!("cannot read the root certificates: {cause}"))
+        };
+        let mut roots = RootCertStore::empty();
+        for certificate in CertificateDer::pem_slice_iter(pem.as_ref()) {
+            roots.add(certificate.map_err(|error| invalid(&error))?).map_err(|error| invalid(&error))?;
+        }
+        if roots.is_empty() {
+            return Err(invalid(&"there is no `BEGIN CERTIFICATE` section"));
+        }
+        self.settings.roots = Some(roots);
+        Ok(self)
     }
 
     /// Scrapes whatever `urls` lists. Each URL is a replica, which is removed when it leaves the
@@ -105,7 +121,8 @@ impl Scraper {
     ///
     /// Dropping the future stops all scraping, and the reports go stale.
     pub async fn run(self, mut urls: watch::Receiver<Vec<Uri>>) {
-        let (scraper, client) = (Arc::new(self), client());
+        let client = Arc::new(Client::new(self.settings.clone()));
+        let scraper = Arc::new(self);
         let mut tasks: HashMap<Uri, JoinSet<()>> = HashMap::new();
         loop {
             let listed = urls.borrow_and_update().clone();
@@ -113,15 +130,16 @@ impl Scraper {
             for url in listed {
                 tasks.entry(url).or_insert_with_key(|url| {
                     unlisted.remove(url).unwrap_or_else(|| {
-                        scraper.engines.add(url.to_string());
-                        JoinSet::from_iter([scraper.clone().follow(client.clone(), url.clone())])
+                        let target = Target::new(url);
+                        scraper.engines.add(target.url.to_string());
+                        JoinSet::from_iter([scraper.clone().follow(client.clone(), target)])
                     })
                 });
             }
             for (url, mut task) in unlisted {
                 // Awaited, or a last report could put the replica back.
                 task.shutdown().await;
-                scraper.engines.remove(url.to_string());
+                scraper.engines.remove(Target::new(&url).url.to_string());
             }
             if urls.changed().await.is_err() {
                 return std::future::pending().await;
@@ -129,71 +147,38 @@ impl Scraper {
         }
     }
 
-    async fn follow(self: Arc<Self>, client: HttpClient, url: Uri) {
+    async fn follow(self: Arc<Self>, client: Arc<Client>, target: Target) {
         let (mut ticks, mut is_failing) = (interval(self.interval), false);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
             let outcome =
-                timeout(self.timeout, self.scrape(&client, &url)).await.unwrap_or_else(|_| {
+                timeout(self.timeout, self.scrape(&client, &target)).await.unwrap_or_else(|_| {
                     Err(ScrapeError::new(
                         "timeout",
                         format!("no whole answer in {:?}", self.timeout),
                     ))
                 });
             match &outcome {
-                Ok(report) => self.engines.report(url.to_string(), *report),
+                Ok(report) => self.engines.report(target.url.to_string(), *report),
                 Err(error) => telemetry::count_failure(error.cause),
             }
             if outcome.is_err() != std::mem::replace(&mut is_failing, outcome.is_err()) {
-                telemetry::log_change(&url, outcome.err());
+                telemetry::log_change(&target.url, outcome.err());
             }
         }
     }
 
-    async fn scrape(&self, client: &HttpClient, url: &Uri) -> Result<EngineReport, ScrapeError> {
-        let mut request = Request::new(Empty::new());
-        (*request.uri_mut(), *request.headers_mut()) = (url.clone(), self.headers.clone());
-        let response = client.request(request).await.map_err(|error| unreachable(&error))?;
-        if !response.status().is_success() {
-            return Err(ScrapeError::new(
-                "status",
-                format!("the answer was {}", response.status()),
-            ));
+    async fn scrape(&self, client: &Client, target: &Target) -> Result<EngineReport, ScrapeError> {
+        let page = client.get(target, target.url.clone()).await?;
+        // TGI's page is empty until its first request, but so may be that of any other server.
+        if let Some(url) = page.trim().is_empty().then(|| resolve_in_origin(&target.url, "info")).flatten() {
+            if client.get(target, url).await.is_ok_and(|info| info.contains("text-generation-router")) {
+                return Ok(EngineReport::new());
+            }
         }
-        match Limited::new(response.into_body(), self.max_bytes).collect().await {
-            Ok(page) => self.metrics.parse(&String::from_utf8_lossy(&page.to_bytes())),
-            Err(error) if error.is::<LengthLimitError>() => Err(ScrapeError::new(
-                "too_large",
-                format!("the page is over {} bytes", self.max_bytes),
-            )),
-            Err(error) => Err(unreachable(&*error)),
-        }
+        self.metrics.parse(&page)
     }
-}
-
-fn unreachable(error: &(dyn Error + 'static)) -> ScrapeError {
-    let chain = std::iter::successors(Some(error), |&error| error.source());
-    ScrapeError::new("connection", chain.map(ToString::to_string).collect::<Vec<_>>().join(": "))
-}
-
-/// It names its cryptography, so that it neither needs nor sets the process's default.
-fn client() -> HttpClient {
-    let tls = ClientConfig::builder_with_provider(Arc::new(
-        rustls::crypto::aws_lc_rs::default_provider(),
-    ))
-    .with_safe_default_protocol_versions()
-    .expect("its own provider supports the default versions of TLS");
-    // A machine without root certificates can still scrape plain HTTP.
-    let tls = tls
-        .clone()
-        .with_native_roots()
-        .unwrap_or_else(|_| tls.with_root_certificates(RootCertStore::empty()));
-    let connector = HttpsConnectorBuilder::new()
-        .with_tls_config(tls.with_no_client_auth())
-        .https_or_http()
-        .enable_http1();
-    Client::builder(TokioExecutor::new()).build(connector.build())
 }
 
 /// Without the headers, which may hold a secret.
@@ -202,7 +187,7 @@ impl fmt::Debug for Scraper {
         f.debug_struct("Scraper")
             .field("interval", &self.interval)
             .field("timeout", &self.timeout)
-            .field("max_bytes", &self.max_bytes)
+            .field("max_bytes", &self.settings.max_bytes)
             .finish_non_exhaustive()
     }
 }

@@ -54,6 +54,14 @@ pub(super) fn split_name(text: &str) -> (&str, &str) {
     text.split_at(text.find(is_past_name).unwrap_or(text.len()))
 }
 
+/// Whether the page has a metric whose name starts with `prefix`, even one that is only described.
+pub(super) fn has_prefix(page: &str, prefix: &str) -> bool {
+    page.lines().any(|line| {
+        let line = line.trim_start().trim_start_matches("# HELP").trim_start_matches("# TYPE");
+        split_name(line).0.starts_with(prefix)
+    })
+}
+
 fn split_at_closing_quote(text: &str) -> Option<(&str, &str)> {
     let mut escaped = false;
     let end = text.find(|c| {

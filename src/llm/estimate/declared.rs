@@ -6,6 +6,8 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
+use super::endpoint::Endpoint;
+use super::media::{Media, MediaTokens};
 use crate::llm::error::Refusal;
 
 /// All else is skipped without being stored. A key that is repeated is an error, since the engine
@@ -21,6 +23,8 @@ pub(super) struct Declared<'a> {
     n: Option<&'a RawValue>,
     best_of: Option<&'a RawValue>,
     prompt: Option<&'a RawValue>,
+    messages: Option<&'a RawValue>,
+    input: Option<&'a RawValue>,
 }
 
 impl<'a> Declared<'a> {
@@ -33,13 +37,36 @@ impl<'a> Declared<'a> {
         serde_json::from_slice(body).map_err(|error| Refusal::Invalid(error.to_string()))
     }
 
-    /// A declaration can only raise it: which of these an engine honours is not known here.
-    pub(super) fn output_tokens(&self, least: u64) -> u64 {
-        let bounds =
-            [self.max_tokens, self.max_completion_tokens, self.max_output_tokens, self.n_predict];
-        let each = bounds.into_iter().map(number).fold(least, u64::max);
-        let choices = number(self.n).max(number(self.best_of)).max(1);
-        each.saturating_mul(choices).saturating_mul(self.prompts())
+    pub(super) fn media(&self, rates: MediaTokens) -> Media {
+        let mut media = Media::default();
+        media.add_from(self.messages, rates);
+        media.add_from(self.input, rates);
+        media
+    }
+
+    /// The largest bound on each choice's output, since it is not known which one an engine honours.
+    pub(super) fn largest_bound(&self) -> u64 {
+        self.bounds().map(|bound| number(Some(bound))).max().unwrap_or(0)
+    }
+
+    /// Whether the engine is sure to stop at `largest_bound`. A bound below one means "no limit" to some.
+    pub(super) fn is_bounded(&self, endpoint: Endpoint) -> bool {
+        let own = match endpoint {
+            Endpoint::Responses => self.max_output_tokens,
+            _ => self.max_tokens.or(self.max_completion_tokens),
+        };
+        own.is_some() && self.bounds().all(|bound| number(Some(bound)) > 0)
+    }
+
+    fn bounds(&self) -> impl Iterator<Item = &'a RawValue> {
+        [self.max_tokens, self.max_completion_tokens, self.max_output_tokens, self.n_predict]
+            .into_iter()
+            .flatten()
+    }
+
+    /// How many outputs are generated for each prompt.
+    pub(super) fn choices(&self) -> u64 {
+        number(self.n).max(number(self.best_of)).max(1)
     }
 
     /// An array is so many prompts, unless it is the token ids of one.

@@ -8,44 +8,7 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::reader::{Reader, Unreadable};
-use crate::admission::Meter;
-use crate::llm::cost::Prices;
-use crate::telemetry;
-
-/// Settles when it is dropped.
-pub(super) struct Account {
-    meter: Meter,
-    prices: Prices,
-    /// `None` only while it is dropped.
-    reader: Option<Reader>,
-    metered: u64,
-}
-
-impl Account {
-    pub(super) fn new(meter: Meter, prices: Prices, reader: Reader) -> Box<Self> {
-        Box::new(Self { meter, prices, reader: Some(reader), metered: 0 })
-    }
-
-    fn read(&mut self, bytes: &[u8]) {
-        let Some(reader) = &mut self.reader else { return };
-        reader.feed(bytes);
-        let cost = reader.so_far().map_or(0, |tokens| self.prices.cost(tokens));
-        if cost > self.metered {
-            self.meter.add(cost - std::mem::replace(&mut self.metered, cost));
-        }
-    }
-}
-
-impl Drop for Account {
-    fn drop(&mut self) {
-        match self.reader.take().map(Reader::finish) {
-            Some(Ok(tokens)) => self.meter.settle(self.prices.cost(tokens)),
-            Some(Err(Unreadable(cause))) => telemetry::llm::count_unreadable(cause),
-            None => {}
-        }
-    }
-}
+use super::account::Account;
 
 pin_project! {
     /// The response body of [`MeterService`](super::MeterService): the inner service's, passed on
@@ -79,7 +42,7 @@ impl<B: Body<Data = Bytes>> Body for MeteredBody<B> {
         }
         // The admission layer frees the slot with the last frame, and then it is too late.
         if data.is_none() || this.body.is_end_stream() {
-            *this.account = None;
+            this.account.take().into_iter().for_each(Account::close);
         }
         Poll::Ready(frame)
     }

@@ -7,6 +7,8 @@ pub(super) enum Place {
     /// Anthropic's `message` and the Responses API's `response`, as they come in a stream.
     Wrapper,
     Usage,
+    /// OpenAI's breakdown of the input.
+    InputDetails,
     /// llama.cpp's, which come even if usage was not asked for.
     Timings,
     Choice,
@@ -20,10 +22,18 @@ pub(super) enum Place {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Count {
+    /// OpenAI's input, which includes what was cached.
+    Prompt,
+    /// Anthropic's leaves out the next two, and that of the Responses API comes without them.
     Input,
     CacheWrite,
     CacheRead,
+    /// The cached part of `Prompt` or `Input`.
+    Cached,
     Output,
+    /// All that rerankers report.
+    Total,
+    ChoiceIndex,
     TimedCache,
     TimedPrompt,
     TimedOutput,
@@ -47,7 +57,12 @@ impl Place {
                 b"content" | b"reasoning" | b"reasoning_content" | b"refusal" | b"tool_calls"
                 | b"function" | b"arguments" | b"text" | b"thinking" | b"partial_json",
             ) => Self::Delta,
-            (Self::Usage, b"prompt_tokens" | b"input_tokens") => Self::Count(Count::Input),
+            (Self::Choice, b"index") => Self::Count(Count::ChoiceIndex),
+            (Self::Usage, b"prompt_tokens") => Self::Count(Count::Prompt),
+            (Self::Usage, b"input_tokens") => Self::Count(Count::Input),
+            (Self::Usage, b"total_tokens") => Self::Count(Count::Total),
+            (Self::Usage, b"prompt_tokens_details" | b"input_tokens_details") => Self::InputDetails,
+            (Self::InputDetails, b"cached_tokens") => Self::Count(Count::Cached),
             (Self::Usage, b"cache_creation_input_tokens") => Self::Count(Count::CacheWrite),
             (Self::Usage, b"cache_read_input_tokens") => Self::Count(Count::CacheRead),
             (Self::Usage, b"completion_tokens" | b"output_tokens") => Self::Count(Count::Output),
@@ -81,8 +96,16 @@ impl Counts {
         let sum = |counts: &[Count]| {
             counts.iter().filter_map(|&count| self.get(count)).reduce(u64::saturating_add)
         };
-        sum(&[Count::Input, Count::CacheWrite, Count::CacheRead])
+        // LiteLLM sends both spellings of the same input.
+        let input = sum(&[Count::Input, Count::CacheWrite, Count::CacheRead]).max(self.get(Count::Prompt));
+        input
             .or_else(|| sum(&[Count::TimedCache, Count::TimedPrompt]))
+            .or_else(|| self.get(Count::Total).filter(|_| self.output().is_none()))
+    }
+
+    pub(super) fn cached(&self) -> u64 {
+        let spellings = [Count::Cached, Count::CacheRead, Count::TimedCache];
+        spellings.into_iter().filter_map(|count| self.get(count)).max().unwrap_or(0)
     }
 
     pub(super) fn output(&self) -> Option<u64> {

@@ -1,5 +1,6 @@
 //! The layer that charges for what a response used.
 
+mod account;
 mod body;
 mod facts;
 mod json;
@@ -16,12 +17,8 @@ use pin_project_lite::pin_project;
 use tower::Service;
 use tower_layer::Layer;
 
-use self::body::Account;
+use self::account::Account;
 pub use self::body::MeteredBody;
-use self::reader::Reader;
-use super::Estimate;
-use super::cost::{Input, Prices};
-use crate::admission::Meter;
 use crate::telemetry;
 
 /// Watches each response as it passes, charges a stream while it runs, and settles from the usage
@@ -35,7 +32,8 @@ use crate::telemetry;
 /// | reports usage | that |
 /// | is a stream without usage, finished or cut | its input, and the output that was counted |
 /// | has an error status | its input |
-/// | cannot be read, or never comes | its estimate |
+/// | cannot be read | its estimate |
+/// | never comes, or is given up and is no stream | its input, and all that the engine [could have generated](super::EstimateLayer::max_output_tokens_per_second) in the time |
 ///
 /// It sets the request's `Accept-Encoding` to `identity`, or a client could hide its usage. Put any
 /// compression outside it.
@@ -45,7 +43,7 @@ use crate::telemetry;
 pub struct MeterLayer;
 
 impl MeterLayer {
-    /// The layer. It takes its prices from each request's [`Estimate`].
+    /// The layer. It takes its prices from each request's [`Estimate`](super::Estimate).
     pub fn new() -> Self {
         Self
     }
@@ -83,14 +81,11 @@ where
 
     fn call(&mut self, mut request: Request<RequestBody>) -> Self::Future {
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        let meter = request.extensions().get::<Meter>().cloned();
-        if meter.is_none() {
+        let account = Account::open(request.extensions());
+        if account.is_none() {
             telemetry::llm::note_missing_meter();
         }
-        let estimate = request.extensions().get::<Estimate>();
-        let (prices, input) = estimate
-            .map_or((Prices::ONE, Input::default()), |estimate| (estimate.prices, estimate.input));
-        MeterFuture { inner: self.inner.call(request), meter, prices, input }
+        MeterFuture { inner: self.inner.call(request), account }
     }
 }
 
@@ -99,14 +94,12 @@ pin_project! {
     ///
     /// # Cancel safety
     ///
-    /// Dropping it drops the inner future, and the request keeps its estimate.
+    /// Dropping it drops the inner future, and charges for what the engine could have done by then.
     #[must_use = "futures do nothing unless polled"]
     pub struct MeterFuture<F> {
         #[pin]
         inner: F,
-        meter: Option<Meter>,
-        prices: Prices,
-        input: Input,
+        account: Option<Box<Account>>,
     }
 }
 
@@ -115,9 +108,10 @@ impl<F: Future<Output = Result<Response<B>, E>>, B, E> Future for MeterFuture<F>
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
+        // After an error the account is settled only with this future, so that a hook can still refund it.
         let response = ready!(this.inner.poll(cx))?;
-        let reader = Reader::new(&response, *this.input);
-        let account = this.meter.take().map(|meter| Account::new(meter, *this.prices, reader));
+        let mut account = this.account.take();
+        account.iter_mut().for_each(|account| account.begin(&response));
         Poll::Ready(Ok(response.map(|body| MeteredBody::new(body, account))))
     }
 }

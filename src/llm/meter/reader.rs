@@ -8,6 +8,9 @@ use super::json::Scanner;
 use super::sse::{Piece, Splitter};
 use crate::llm::cost::{Input, Tokens, tokens_in};
 
+/// Running usage is kept for this many choices of one request. Others count by their pieces.
+const MOST_CHOICES: u64 = 1024;
+
 /// Why a response's tokens are not known. Its text is a metric label.
 #[derive(Clone, Copy)]
 pub(super) struct Unreadable(pub(super) &'static str);
@@ -36,6 +39,9 @@ struct Seen {
     input: u64,
     /// Whether that is known to be of all prompts.
     has_total: bool,
+    /// The running output of each choice by its index, and their sum, until a total is reported.
+    by_choice: Vec<u64>,
+    of_all_choices: u64,
     /// Each is at least a token, whatever the engine reports.
     deltas: u64,
     /// These two are since the engine last reported its output.
@@ -60,6 +66,11 @@ impl Seen {
             return;
         };
         (self.unreported_deltas, self.unreported_bytes) = (0, 0);
+        match facts.counts.get(Count::ChoiceIndex).filter(|_| is_event && facts.choices == 1) {
+            Some(index @ ..MOST_CHOICES) => self.set_output_of_choice(index as usize, output),
+            _ if facts.counts.get(Count::TimedOutput).is_some() => {}
+            _ => (self.by_choice, self.of_all_choices) = (Vec::new(), 0),
+        }
         // llama.cpp reports the tokens of one choice, however many it made.
         if facts.choices > 1 && facts.counts.get(Count::TimedOutput) == Some(output) {
             self.reported.set(
@@ -67,6 +78,12 @@ impl Seen {
                 output.saturating_mul(facts.choices).max(tokens_in(facts.text_bytes)),
             );
         }
+    }
+
+    fn set_output_of_choice(&mut self, index: usize, output: u64) {
+        self.by_choice.resize(self.by_choice.len().max(index + 1), 0);
+        let before = std::mem::replace(&mut self.by_choice[index], output);
+        self.of_all_choices = self.of_all_choices.saturating_sub(before).saturating_add(output);
     }
 }
 
@@ -115,9 +132,12 @@ impl Reader {
         // Some engines begin a stream with an input of zero.
         let is_whole = self.seen.input > 0 && (self.seen.has_total || !self.input.is_batch);
         let unreported = unreported_deltas.max(tokens_in(unreported_bytes));
+        let input = if is_whole { self.seen.input } else { self.seen.input.max(self.input.tokens) };
+        let output = reported.output().unwrap_or(0).max(self.seen.of_all_choices);
         Tokens {
-            input: if is_whole { self.seen.input } else { self.seen.input.max(self.input.tokens) },
-            output: reported.output().unwrap_or(0).saturating_add(unreported).max(deltas),
+            input,
+            cached: reported.cached().min(input),
+            output: output.saturating_add(unreported).max(deltas),
         }
     }
 
