@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Puts the llm_gateway example before an engine of two slots, and checks it with OpenAI's client.
+"""Puts the llm_gateway example before an engine of two slots, and checks it with the official clients.
 
-    pip install openai
+    pip install openai anthropic
     scripts/check_llm_gateway.py http://127.0.0.1:8000
 
 It loads the engine for a few minutes, so use one of your own. See docs/llm.md.
@@ -18,6 +18,7 @@ import threading
 import time
 import urllib.request
 
+import anthropic
 import openai
 
 FLOOD_CLIENTS = 16
@@ -55,6 +56,8 @@ class Gateway:
         if not all(lines):
             sys.exit("the gateway did not start")
         self.url, self.admin = (line.split()[-1] for line in lines)
+        # The usage lines follow.
+        threading.Thread(target=self.process.stdout.read, daemon=True).start()
 
     def set_policy(self, capacity, queue_budget):
         self.policy.write_text(
@@ -93,6 +96,28 @@ def check_charges(gateway, model):
     text = "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
     charged, used = gateway.charged() - before, chunks[-1].usage.total_tokens
     check(text and charged == used, f"streamed call: charged {charged}, reported {used}")
+
+
+def check_anthropic(gateway, model):
+    def client(key):
+        return anthropic.Anthropic(base_url=gateway.url.removesuffix("/v1"), api_key=key, max_retries=0)
+
+    try:
+        client("sk-unknown").messages.create(model=model, messages=MESSAGES, max_tokens=8)
+    except anthropic.AuthenticationError as error:
+        check(error.body["type"] == "error", f"Anthropic's client reads a refusal: {error.body['error']['type']}")
+    try:
+        before = gateway.charged()
+        with client("sk-quiet").messages.stream(model=model, messages=MESSAGES, max_tokens=8) as stream:
+            usage = stream.get_final_message().usage
+    except anthropic.NotFoundError:
+        return print("skipped: the engine has no Messages API")
+    charged, used = gateway.charged() - before, usage.input_tokens + (usage.cache_read_input_tokens or 0) + usage.output_tokens
+    check(charged == used, f"Messages stream: charged {charged}, reported {used}")
+    before = gateway.charged()
+    counted = client("sk-quiet").messages.count_tokens(model=model, messages=MESSAGES).input_tokens
+    charged = gateway.charged() - before
+    check(charged < counted / 10, f"counting {counted} tokens: charged {charged}")
 
 
 class Flood:
@@ -198,6 +223,7 @@ def main():
         gateway = Gateway(pathlib.Path(folder), engine, model, arguments.profile)
         try:
             check_charges(gateway, model)
+            check_anthropic(gateway, model)
             check_ceiling(gateway, model)
             if arguments.seconds:
                 check_fairness(gateway, engine, model, arguments.seconds)

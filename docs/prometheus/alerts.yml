@@ -46,3 +46,11 @@ groups:
         annotations:
           summary: "Tickets name a partition that the policy of {{ $labels.admission }} does not declare"
           description: "They go to the default partition, or are refused."
+
+      - alert: AdmissionFleetFallback
+        expr: fair_admission_fleet_fallback == 1
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has no lease from the fleet for {{ $labels.partition }}"
+          description: "It runs on its fallback, and caps and rates count in it alone. Its log names the cause."

@@ -23,10 +23,21 @@ pub fn free_port() -> u16 {
 impl Server {
     /// `settings` are more arguments, separated by spaces.
     pub fn start(port: u16, settings: &str) -> io::Result<Self> {
+        Self::with_file(port, "save ''", settings)
+    }
+
+    /// A Sentinel, with this text as its file.
+    #[allow(dead_code, reason = "only the tests use it")]
+    pub fn sentinel(port: u16, file: &str) -> io::Result<Self> {
+        Self::with_file(port, file, "--sentinel")
+    }
+
+    fn with_file(port: u16, file: &str, settings: &str) -> io::Result<Self> {
         let program = std::env::var_os("REDIS_SERVER").unwrap_or(OsString::from("redis-server"));
         let folder = tempfile::tempdir()?;
+        std::fs::write(folder.path().join("server.conf"), file)?;
         let process = Command::new(&program)
-            .args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", ""])
+            .args(["server.conf", "--bind", "127.0.0.1", "--port", &port.to_string()])
             .args(settings.split_whitespace())
             .current_dir(&folder)
             .stdout(Stdio::null())

@@ -43,12 +43,20 @@ impl Ceilings {
             None => Err(format!("the policy has no `[partition.{name}]`").into()),
             Some(Fallback::Ceiling(_)) => Ok(()),
             Some(_) if self.fleet.is_none() => Ok(()),
-            Some(_) => Err(format!("in a fleet, the policy's `[partition.{name}]` needs a number as its `fallback`").into()),
+            Some(_) => Err(format!(
+                "in a fleet, the policy's `[partition.{name}]` needs a number as its `fallback`"
+            )
+            .into()),
         }
     }
 
     /// A partition's tasks go on, with what they have learned, unless its way of scraping has changed.
-    pub fn follow(&mut self, admission: &Admission, config: &Config, setup: &Setup) -> Result<(), BoxError> {
+    pub fn follow(
+        &mut self,
+        admission: &Admission,
+        config: &Config,
+        setup: &Setup,
+    ) -> Result<(), BoxError> {
         self.scrapers.retain(|name, running| {
             setup.upstreams.get(name).is_some_and(|new| new.authorization == running.authorization)
                 && config.partition[name].metrics_path == running.metrics_path
@@ -57,12 +65,18 @@ impl Ceilings {
         let ceilings = self.fleet.as_ref().map_or(&self.feed, |fleet| &fleet.engine_ceilings);
         for (name, upstream) in &setup.upstreams {
             if !self.scrapers.contains_key(name) {
-                let (engines, metrics_path) = (Engines::new(), config.partition[name].metrics_path.clone());
-                let control = admission.control(name, EngineController::new(engines.clone()), ceilings.clone())?;
+                let (engines, metrics_path) =
+                    (Engines::new(), config.partition[name].metrics_path.clone());
+                let control = admission.control(
+                    name,
+                    EngineController::new(engines.clone()),
+                    ceilings.clone(),
+                )?;
                 let mut tasks = scrape(upstream, engines, metrics_path.clone());
                 tasks.spawn(control);
                 let authorization = upstream.authorization.clone();
-                self.scrapers.insert(name.clone(), Scraping { metrics_path, authorization, _tasks: tasks });
+                self.scrapers
+                    .insert(name.clone(), Scraping { metrics_path, authorization, _tasks: tasks });
             }
         }
         self.fleet.as_mut().map_or(Ok(()), |fleet| fleet.follow(admission, config, &self.feed))
@@ -71,7 +85,8 @@ impl Ceilings {
 
 fn scrape(upstream: &Upstream, engines: Engines, path: String) -> JoinSet<()> {
     let keys = upstream.authorization.iter().cloned();
-    let scraper = keys.fold(Scraper::new(engines), |scraper, key| scraper.header(AUTHORIZATION, key));
+    let scraper =
+        keys.fold(Scraper::new(engines), |scraper, key| scraper.header(AUTHORIZATION, key));
     let (mut in_service, urls) = (upstream.replicas.in_service(), watch::Sender::default());
     let mut tasks = JoinSet::from_iter([scraper.run(urls.subscribe())]);
     tasks.spawn(async move {

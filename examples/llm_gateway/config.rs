@@ -112,9 +112,16 @@ impl Config {
             if partition.replicas.iter().any(|url| url.contains('@')) {
                 return Err(format!("partition {name:?} has a URL with a password: use `api_key`"));
             }
-            let Partition { response_timeout_seconds: response, frame_timeout_seconds: frame, .. } = partition;
-            if [response, frame, &partition.stall_seconds].iter().any(|seconds| !(1..=86_400).contains(*seconds)) {
-                return Err(format!("partition {name:?} must have each `_seconds` from 1 to 86400"));
+            let Partition {
+                response_timeout_seconds: response, frame_timeout_seconds: frame, ..
+            } = partition;
+            if [response, frame, &partition.stall_seconds]
+                .iter()
+                .any(|seconds| !(1..=86_400).contains(*seconds))
+            {
+                return Err(format!(
+                    "partition {name:?} must have each `_seconds` from 1 to 86400"
+                ));
             }
             for model in &partition.models {
                 if let Some(other) = owners.insert(model, name) {

@@ -51,7 +51,8 @@ pub async fn reshape_for_anthropic(request: Request, next: Next) -> Response {
         500.. => "api_error",
         _ => "invalid_request_error",
     };
-    let message = [&given["error"]["message"], &given["message"]].into_iter().find_map(Value::as_str);
+    let message =
+        [&given["error"]["message"], &given["message"]].into_iter().find_map(Value::as_str);
     let message = message.or(head.status.canonical_reason()).unwrap_or_default();
     let error = json!({ "type": "error", "error": { "type": kind, "message": message } });
     head.headers.remove(CONTENT_LENGTH);

@@ -31,7 +31,8 @@ impl Membership {
         self.leases.retain(|name, _| config.partition.contains_key(name));
         for name in config.partition.keys() {
             if !self.leases.contains_key(name) {
-                let ceiling = FleetCeiling::of_policy(name).follow(self.engine_ceilings.subscribe());
+                let ceiling =
+                    FleetCeiling::from_policy(name).follow(self.engine_ceilings.subscribe());
                 let lease = self.fleet.join(admission, ceiling, feed.clone())?;
                 self.leases.insert(name.clone(), JoinSet::from_iter([lease]));
             }

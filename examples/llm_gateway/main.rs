@@ -77,7 +77,9 @@ async fn run(mut files: Option<Files>) -> Result<(), BoxError> {
     };
     let (mut installer, log) = (Installer::new(&config, policy)?, UsageLog::new(std::io::stdout()));
     let (exporter, status) = (metrics.clone(), StatusService::new(installer.admission.clone()));
-    let admin_routes = Router::new().route("/metrics", get(async move || exporter.render())).route_service("/", status);
+    let admin_routes = Router::new()
+        .route("/metrics", get(async move || exporter.render()))
+        .route_service("/", status);
 
     let bind = async |address| {
         TcpListener::bind(address)

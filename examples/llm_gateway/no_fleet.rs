@@ -16,7 +16,12 @@ impl Membership {
         Err("`[fleet]` needs a gateway that is built with the feature `fleet`".into())
     }
 
-    pub fn follow(&mut self, _: &Admission, _: &Config, _: &Sender<CapacityRevision>) -> Result<(), BoxError> {
+    pub fn follow(
+        &mut self,
+        _: &Admission,
+        _: &Config,
+        _: &Sender<CapacityRevision>,
+    ) -> Result<(), BoxError> {
         match self.never {}
     }
 

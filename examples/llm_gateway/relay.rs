@@ -19,7 +19,11 @@ pub struct Patience {
 
 /// A task reads the engine, because hyper stops polling a body whose client has stopped reading,
 /// and that would hold the replica's place for ever. `finish` is not called if the client gives up.
-pub fn relay(mut body: Incoming, patience: Patience, finish: impl FnOnce(Outcome) + Send + 'static) -> Body {
+pub fn relay(
+    mut body: Incoming,
+    patience: Patience,
+    finish: impl FnOnce(Outcome) + Send + 'static,
+) -> Body {
     let (sender, mut frames) = mpsc::channel(2);
     tokio::spawn(async move {
         let Ok(last_word) = sender.reserve().await else { return };

@@ -47,12 +47,17 @@ impl Files {
         });
         match reloaded {
             Ok(false) => tracing::info!("reloaded"),
-            Ok(true) => tracing::warn!("reloaded, but new addresses, prices and `[fleet]` need a restart"),
-            Err(error) => tracing::error!(error = error.to_string(), "not reloaded; the running set-up stays"),
+            Ok(true) => {
+                tracing::warn!("reloaded, but new addresses, prices and `[fleet]` need a restart")
+            }
+            Err(error) => {
+                tracing::error!(error = error.to_string(), "not reloaded; the running set-up stays")
+            }
         }
     }
 
     fn versions(&self) -> [Version; 2] {
-        [&self.file, &self.policy_file].map(|file| file.metadata().and_then(|it| Ok((it.modified()?, it.len()))).ok())
+        [&self.file, &self.policy_file]
+            .map(|file| file.metadata().and_then(|it| Ok((it.modified()?, it.len()))).ok())
     }
 }

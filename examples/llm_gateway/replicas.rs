@@ -83,18 +83,24 @@ impl Replicas {
 
     /// Takes a place at the best of the `eligible` replicas that has fewer than `limit` requests. An ejected
     /// one gets a single request as a trial now and then, and others only as a `last_resort`.
-    pub fn pick(&self, limit: usize, last_resort: bool, eligible: impl Fn(&Url) -> bool) -> Option<Place> {
+    pub fn pick(
+        &self,
+        limit: usize,
+        last_resort: bool,
+        eligible: impl Fn(&Url) -> bool,
+    ) -> Option<Place> {
         let (mut list, now) = (self.list.lock().unwrap(), Instant::now());
-        let ranked = list.iter_mut().filter(|replica| eligible(&replica.url)).filter_map(|replica| {
-            let load = replica.in_flight.load(Relaxed);
-            let rank = match replica.ejection {
-                Some(ejection) if ejection.next_trial <= now && load == 0 => 0,
-                None => 1,
-                Some(_) if last_resort => 2,
-                Some(_) => return None,
-            };
-            (load < limit).then_some(((rank, load), replica))
-        });
+        let ranked =
+            list.iter_mut().filter(|replica| eligible(&replica.url)).filter_map(|replica| {
+                let load = replica.in_flight.load(Relaxed);
+                let rank = match replica.ejection {
+                    Some(ejection) if ejection.next_trial <= now && load == 0 => 0,
+                    None => 1,
+                    Some(_) if last_resort => 2,
+                    Some(_) => return None,
+                };
+                (load < limit).then_some(((rank, load), replica))
+            });
         let (_, replica) = ranked.min_by_key(|&(order, _)| order)?;
         if let Some(ejection) = replica.ejection.as_mut().filter(|it| it.next_trial <= now) {
             ejection.length = (2 * ejection.length).min(LONGEST_EJECTION);

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Path, Request, State};
-use axum::middleware::{Next, from_fn, from_fn_with_state, map_request};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
@@ -15,7 +15,9 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tower::ServiceBuilder;
-use tower_fair_admission::llm::{Estimate, EstimateLayer, MeterLayer, openai_rejection};
+use tower_fair_admission::llm::{
+    BufferedBody, Estimate, EstimateLayer, MeterLayer, openai_rejection,
+};
 use tower_fair_admission::{Class, ExtensionExtractor, FairAdmissionLayer, Meter, Refund, Ticket};
 
 use super::config::Config;
@@ -58,7 +60,7 @@ pub fn api(config: &Config, installer: &Installer, log: UsageLog) -> Router {
     let fair = FairAdmissionLayer::new(installer.admission.clone(), ExtensionExtractor::new());
     let layers = ServiceBuilder::new()
         .layer(estimate)
-        .layer(map_request(note_queueing))
+        .map_request(note_queueing)
         .layer(fair.http().on_rejection(openai_rejection).openai_rate_limit_headers())
         .layer(MeterLayer::new())
         // The estimate has a limit of its own.
@@ -89,7 +91,8 @@ async fn authenticate(
     let headers = request.headers();
     let header = |name| headers.get(name)?.to_str().ok();
     let bearer = header("authorization").and_then(|value| value.split_once(' '));
-    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
+    let bearer =
+        bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
     let key = bearer.or(header("x-api-key"));
     let class = header("x-priority").and_then(|name| name.parse().ok());
     let mut response = match key.and_then(|key| api.setup.load().keys.get(key.trim()).cloned()) {
@@ -100,7 +103,9 @@ async fn authenticate(
             notes.lock().unwrap().tenant = Some(tenant);
             next.run(request).await
         }
-        None => error(StatusCode::UNAUTHORIZED, "invalid_api_key", "the API key is missing or unknown"),
+        None => {
+            error(StatusCode::UNAUTHORIZED, "invalid_api_key", "the API key is missing or unknown")
+        }
     };
     if response.status() == StatusCode::UNAUTHORIZED {
         response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
@@ -108,10 +113,13 @@ async fn authenticate(
     response
 }
 
-async fn note_queueing(Extension(notes): Extension<Notes>, request: Request) -> Request {
-    let mut noted = notes.lock().unwrap();
-    noted.model = request.extensions().get().map(|estimate: &Estimate| estimate.model().to_owned());
-    noted.queued_at = Some(Instant::now());
+fn note_queueing(request: Request<BufferedBody>) -> Request<BufferedBody> {
+    if let (Some(notes), Some(estimate)) =
+        (request.extensions().get::<Notes>(), request.extensions().get::<Estimate>())
+    {
+        let mut noted = notes.lock().unwrap();
+        (noted.model, noted.queued_at) = (Some(estimate.model().to_owned()), Some(Instant::now()));
+    }
     request
 }
 
@@ -134,14 +142,19 @@ async fn proxy(
     let refunded = |response| (Extension(Refund::new()), response).into_response();
     let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body);
     let Ok(Options { stream, previous_response_id }) = serde_json::from_slice(json) else {
-        let message = "`stream` and `previous_response_id` may each be given once, the id as a string";
+        let message =
+            "`stream` and `previous_response_id` may each be given once, the id as a string";
         return refunded(error(StatusCode::BAD_REQUEST, "invalid_body", message));
     };
     let setup = api.setup.load_full();
     // A reload may have removed the model while the request waited.
-    let Some(partition) = setup.models.get(estimate.model()) else { return refunded(no_such_model()) };
+    let Some(partition) = setup.models.get(estimate.model()) else {
+        return refunded(no_such_model());
+    };
     let upstream = &setup.upstreams[partition];
-    let previous = previous_response_id.filter(|id| !id.is_empty()).map(|id| api.stored.find(&id, ticket.tenant()));
+    let previous = previous_response_id
+        .filter(|id| !id.is_empty())
+        .map(|id| api.stored.find(&id, ticket.tenant()));
     let pinned_to = match previous {
         Some(Some(origin)) if upstream.replicas.contains(&origin.replica) => Some(origin.replica),
         Some(_) => return refunded(no_such_response()),
@@ -151,8 +164,14 @@ async fn proxy(
     let call = Call { head, body, is_stream, pinned_to };
     let response = upstream.forward(&call).await;
     match response.extensions().get().cloned() {
-        Some(ServedBy(replica)) if call.head.uri.path() == RESPONSES && response.status().is_success() => {
-            let origin = Origin { tenant: ticket.tenant().to_owned(), partition: partition.clone(), replica };
+        Some(ServedBy(replica))
+            if call.head.uri.path() == RESPONSES && response.status().is_success() =>
+        {
+            let origin = Origin {
+                tenant: ticket.tenant().to_owned(),
+                partition: partition.clone(),
+                replica,
+            };
             api.stored.watch(response, origin)
         }
         _ => response,
@@ -171,7 +190,11 @@ async fn stored_response(
     });
     let Some((upstream, replica)) = found else { return no_such_response() };
     let Some(lookup) = api.stored.begin_lookup(ticket.tenant()) else {
-        return error(StatusCode::TOO_MANY_REQUESTS, "too_many_lookups", "too many lookups are running");
+        return error(
+            StatusCode::TOO_MANY_REQUESTS,
+            "too_many_lookups",
+            "too many lookups are running",
+        );
     };
     let call = Call { head, body: Bytes::new(), is_stream: true, pinned_to: None };
     upstream.look_up(&replica, &call, lookup).await

@@ -34,18 +34,24 @@ impl Installer {
     pub fn new(config: &Config, policy: Policy) -> Result<Self, BoxError> {
         let ceilings = Ceilings::new(config)?;
         let admission = Admission::with_feed(policy.clone(), ceilings.feed())?;
-        let mut installer = Self { admission, current: Current::default(), ceilings, client: upstream::client()? };
+        let mut installer =
+            Self { admission, current: Current::default(), ceilings, client: upstream::client()? };
         installer.install(config, policy)?;
         Ok(installer)
     }
 
     /// Everything is checked before anything changes, so that a bad file keeps the running set-up.
     pub fn install(&mut self, config: &Config, policy: Policy) -> Result<(), BoxError> {
-        let (running, mut setup) = (self.current.load(), Setup { keys: config.keys.clone(), ..Setup::default() });
+        let (running, mut setup) =
+            (self.current.load(), Setup { keys: config.keys.clone(), ..Setup::default() });
         for (name, partition) in &config.partition {
             self.ceilings.check(name, &policy)?;
-            let replicas = running.upstreams.get(name).map(|old| old.replicas.clone()).unwrap_or_default();
-            setup.upstreams.insert(name.clone(), Upstream::new(partition, replicas, self.client.clone())?.into());
+            let replicas =
+                running.upstreams.get(name).map(|old| old.replicas.clone()).unwrap_or_default();
+            setup.upstreams.insert(
+                name.clone(),
+                Upstream::new(partition, replicas, self.client.clone())?.into(),
+            );
             setup.models.extend(partition.models.iter().map(|model| (model.clone(), name.clone())));
         }
         self.admission.reconfigure(policy)?;

@@ -103,6 +103,9 @@ fn id_in_events(bytes: &mut Vec<u8>) -> Option<String> {
     }
     let end = bytes.iter().rposition(|byte| b"\r\n".contains(byte))?;
     let lines = bytes.drain(..end);
-    let mut data = lines.as_slice().split(|byte| b"\r\n".contains(byte)).filter_map(|line| line.strip_prefix(b"data:"));
+    let mut data = lines
+        .as_slice()
+        .split(|byte| b"\r\n".contains(byte))
+        .filter_map(|line| line.strip_prefix(b"data:"));
     data.find_map(|json| serde_json::from_slice::<Event>(json).ok()).map(|event| event.response.id)
 }

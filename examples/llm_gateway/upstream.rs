@@ -83,12 +83,18 @@ enum Attempt {
 pub fn uri(replica: &str, path: &str) -> Result<Uri, String> {
     let uri = format!("{replica}{path}").parse::<Uri>().ok();
     uri.filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")) && path.starts_with('/'))
-        .ok_or_else(|| format!("{replica:?} and {path:?} must make a URL like http://host:port/path"))
+        .ok_or_else(|| {
+            format!("{replica:?} and {path:?} must make a URL like http://host:port/path")
+        })
 }
 
 impl Upstream {
     /// It changes nothing in `replicas`.
-    pub fn new(partition: &Partition, replicas: Arc<Replicas>, client: HttpClient) -> Result<Self, BoxError> {
+    pub fn new(
+        partition: &Partition,
+        replicas: Arc<Replicas>,
+        client: HttpClient,
+    ) -> Result<Self, BoxError> {
         let mut urls: Vec<Url> = Vec::new();
         for url in partition.replicas.iter().map(|url| url.trim().trim_end_matches('/').into()) {
             urls.extend(Some(url).filter(|url| !urls.contains(url)));
@@ -98,7 +104,9 @@ impl Upstream {
         Ok(Self {
             replicas,
             urls,
-            authorization: authorization.transpose().map_err(|_| "`api_key` must be printable ASCII")?,
+            authorization: authorization
+                .transpose()
+                .map_err(|_| "`api_key` must be printable ASCII")?,
             max_requests_per_replica: partition.max_requests_per_replica,
             response_timeout: Duration::from_secs(partition.response_timeout_seconds),
             patience: Patience {
@@ -123,7 +131,9 @@ impl Upstream {
                     }
                     return response;
                 }
-                Attempt::Answered(response) if is_suspect(response.status()) && suspect.is_none() => {
+                Attempt::Answered(response)
+                    if is_suspect(response.status()) && suspect.is_none() =>
+                {
                     suspect = Some((response, place));
                 }
                 Attempt::Answered(response) => {
@@ -137,7 +147,9 @@ impl Upstream {
         }
         let refusal = match suspect {
             Some((response, place)) => return self.pass_on(response, place),
-            None if tried.is_empty() => error(StatusCode::TOO_MANY_REQUESTS, "upstream_full", "every engine is full"),
+            None if tried.is_empty() => {
+                error(StatusCode::TOO_MANY_REQUESTS, "upstream_full", "every engine is full")
+            }
             None => error(StatusCode::BAD_GATEWAY, "upstream_down", "no engine is up"),
         };
         (Extension(Refund::new()), [(RETRY_AFTER, "1")], refusal).into_response()
@@ -163,12 +175,18 @@ impl Upstream {
 
     async fn attempt(&self, replica: &str, call: &Call) -> Attempt {
         let Ok(request) = self.request(replica, call) else {
-            return Attempt::Lost(error(StatusCode::BAD_REQUEST, "invalid_url", "the URL cannot be passed on"));
+            return Attempt::Lost(error(
+                StatusCode::BAD_REQUEST,
+                "invalid_url",
+                "the URL cannot be passed on",
+            ));
         };
         // Without a stream, the head comes only once everything has been generated.
         let limit = if call.is_stream { self.patience.with_engine } else { self.response_timeout };
         match timeout(limit, self.client.request(request)).await {
-            Ok(Ok(response)) if response.status() == StatusCode::SERVICE_UNAVAILABLE => Attempt::Down,
+            Ok(Ok(response)) if response.status() == StatusCode::SERVICE_UNAVAILABLE => {
+                Attempt::Down
+            }
             Ok(Ok(response)) => Attempt::Answered(response),
             Ok(Err(failure)) if failure.is_connect() => {
                 tracing::warn!(replica, ?failure, "the engine is down");
@@ -176,20 +194,34 @@ impl Upstream {
             }
             Ok(Err(failure)) => {
                 tracing::warn!(replica, ?failure, "the engine did not answer");
-                Attempt::Lost(error(StatusCode::BAD_GATEWAY, "upstream_failed", "the engine did not answer"))
+                Attempt::Lost(error(
+                    StatusCode::BAD_GATEWAY,
+                    "upstream_failed",
+                    "the engine did not answer",
+                ))
             }
             Err(_) => {
                 tracing::warn!(replica, ?limit, "the engine did not answer in time");
-                Attempt::Lost(error(StatusCode::GATEWAY_TIMEOUT, "upstream_timeout", "the engine did not answer in time"))
+                Attempt::Lost(error(
+                    StatusCode::GATEWAY_TIMEOUT,
+                    "upstream_timeout",
+                    "the engine did not answer in time",
+                ))
             }
         }
     }
 
-    fn request(&self, replica: &str, Call { head, body, .. }: &Call) -> Result<Request<Body>, BoxError> {
+    fn request(
+        &self,
+        replica: &str,
+        Call { head, body, .. }: &Call,
+    ) -> Result<Request<Body>, BoxError> {
         let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
         let mut request = Request::builder().method(&head.method).uri(uri(replica, path)?);
         let forwarded = head.headers.iter().filter(|(name, _)| FORWARDED.contains(&name.as_str()));
-        for (name, value) in forwarded.chain(self.authorization.iter().map(|key| (&AUTHORIZATION, key))) {
+        for (name, value) in
+            forwarded.chain(self.authorization.iter().map(|key| (&AUTHORIZATION, key)))
+        {
             request = request.header(name, value);
         }
         Ok(request.body(body.clone().into())?)

@@ -36,7 +36,9 @@ impl UsageLog {
         std::thread::spawn(move || {
             for message in messages {
                 match message {
-                    Message::Line(line) => _ = writeln!(output, "{line}").inspect_err(|_| count_lost()),
+                    Message::Line(line) => {
+                        _ = writeln!(output, "{line}").inspect_err(|_| count_lost())
+                    }
                     Message::Flush(done) => _ = done.send(()),
                 }
             }
@@ -81,7 +83,8 @@ struct Line {
 
 impl Drop for Line {
     fn drop(&mut self) {
-        let (noted, millis) = (self.notes.lock().unwrap(), |time: Duration| time.as_millis() as u64);
+        let (noted, millis) =
+            (self.notes.lock().unwrap(), |time: Duration| time.as_millis() as u64);
         let waited = noted.waited.or(noted.queued_at.map(|at| at.elapsed()));
         let line = json!({
             "time": humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
@@ -102,10 +105,12 @@ impl Drop for Line {
 }
 
 pub async fn record(State(log): State<UsageLog>, mut request: Request, next: Next) -> Response {
-    let (notes, usage, route) = (Notes::default(), Usage::new(), request.extensions().get().cloned());
+    let (notes, usage, route) =
+        (Notes::default(), Usage::new(), request.extensions().get().cloned());
     request.extensions_mut().insert(notes.clone());
     request.extensions_mut().insert(usage.clone());
-    let mut line = Line { log, route, notes, usage, started: Instant::now(), status: None, outcome: None };
+    let mut line =
+        Line { log, route, notes, usage, started: Instant::now(), status: None, outcome: None };
     let response = next.run(request).await;
 
     let rejected = response.extensions().get::<Rejection>().map(|it| it.reason().as_str());
@@ -125,7 +130,10 @@ impl HttpBody for Recorded {
     type Data = Bytes;
     type Error = axum::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
         let ending = match frame {
             Some(Ok(_)) => self.body.is_end_stream().then_some("ok"),

@@ -249,7 +249,7 @@ impl Call {
                     let verdict = Verdict::permanent(Reason::Closed, Class::Default);
                     return Poll::Ready(Err(partition.unboxed_rejection(verdict, Name::new(""))));
                 }
-                NextTurn::Pending => {}
+                NextTurn::Pending => partition.shortage.raise(),
             }
         }
         Poll::Pending

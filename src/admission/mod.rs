@@ -14,6 +14,9 @@ mod races;
 mod registry;
 mod request;
 mod routes;
+#[cfg(feature = "fleet-no-provider")]
+mod shared_overrides;
+mod signal;
 mod snapshot;
 mod state;
 mod sync;
@@ -45,6 +48,10 @@ pub use self::snapshot::{
     OverrideSnapshot, PartitionSnapshot, Snapshot, SubtenantSnapshot, TenantSnapshot,
 };
 pub use self::turn::Turn;
+#[cfg(feature = "fleet-no-provider")]
+pub(crate) use self::{
+    handle::Totals, registry::OverrideInForce, shared_overrides::OverrideHandle, signal::Signal,
+};
 use crate::name::Name;
 use crate::policy::{Override, Policy, PolicyError, Rules};
 use crate::rejection::{Reason, Rejection, Verdict};
@@ -308,21 +315,25 @@ impl Admission {
     /// A partition in [observe mode](crate::PolicyBuilder::observe) enforces no override. That is
     /// logged as a warning, and [shown](OverrideSnapshot::is_enforced) in the snapshot.
     pub fn set_override(&self, tenant: impl AsRef<str>, limit: Override) {
-        self.change_override(tenant.as_ref(), Some(limit));
+        self.change_override(&Name::new(tenant.as_ref()), Some(limit));
     }
 
     /// Lifts the tenant's override, if it has one.
     pub fn remove_override(&self, tenant: impl AsRef<str>) {
-        self.change_override(tenant.as_ref(), None);
+        self.change_override(&Name::new(tenant.as_ref()), None);
     }
 
-    fn change_override(&self, tenant: &str, order: Option<Override>) {
-        let tenant = Name::new(tenant);
-        self.shared.registry.set_override(&tenant, order);
-        log::override_changed(&tenant, order);
+    fn change_override(
+        &self,
+        tenant: &Name,
+        order: Option<Override>,
+    ) -> Option<registry::OverrideInForce> {
+        let in_force = self.shared.registry.set_override(tenant, order);
+        log::override_changed(tenant, order);
         if order.is_some() {
             warn_if_observing(&self.shared.routes.table().rules);
         }
+        in_force
     }
 
     /// Reports what is running and waiting, and whose it is.

@@ -14,6 +14,7 @@ use tokio::time::Instant;
 
 use super::blocking::BlockingDetector;
 use super::feed::{Feed, Following, Watcher};
+use super::signal::Signal;
 use super::state::State;
 use super::sync::{self, Mutex, MutexGuard};
 use super::timer::Timed;
@@ -33,6 +34,8 @@ pub(super) struct Partition {
     pub(super) name: Arc<Name>,
     pub(super) series: PartitionSeries,
     pub(super) blocking: BlockingDetector,
+    /// It is raised when a request waits or is rejected, and on closing.
+    pub(super) shortage: Arc<Signal>,
     /// The instant that is `Time::ZERO`.
     origin: Instant,
     state: Mutex<State>,
@@ -67,6 +70,7 @@ impl Partition {
             series: PartitionSeries::new(rules, name),
             origin,
             blocking: BlockingDetector::new(limits.yield_before_call),
+            shortage: Arc::default(),
             state: Mutex::new(state),
             has_had_idle_timeout: AtomicBool::new(limits.has_idle_timeout()),
             this: this.clone(),
@@ -183,6 +187,7 @@ impl Partition {
         let rejection =
             Rejection { verdict, tenant, partition: self.name.clone(), waited_micros: 0 };
         log::rejected(&rejection);
+        self.shortage.raise();
         rejection
     }
 
@@ -263,6 +268,7 @@ impl Partition {
         state.timers.add_current_runtime();
         let must_go_on = !is_timed && state.scheduler.has_due_work();
         self.unlock(state, &events);
+        self.shortage.raise();
         if must_go_on {
             waker.wake_by_ref();
         }

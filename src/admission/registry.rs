@@ -24,6 +24,7 @@ struct Members {
     partitions: Vec<Weak<Partition>>,
     closed: bool,
     overrides: NameMap<OverrideInForce>,
+    last_serial: u64,
 }
 
 impl Members {
@@ -34,10 +35,13 @@ impl Members {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct OverrideInForce {
-    pub(super) order: Override,
+pub(crate) struct OverrideInForce {
+    pub(crate) order: Override,
+    /// It tells an override that has been set again from the earlier one.
+    #[cfg_attr(not(feature = "fleet-no-provider"), allow(dead_code))]
+    pub(crate) serial: u64,
     /// It is `None` for an override that never expires.
-    pub(super) expiry: Option<Instant>,
+    pub(crate) expiry: Option<Instant>,
 }
 
 impl Registry {
@@ -95,13 +99,20 @@ impl Registry {
         partition
     }
 
-    pub(super) fn set_override(&self, tenant: &Name, order: Option<Override>) {
+    /// Returns what is in force afterwards.
+    pub(super) fn set_override(
+        &self,
+        tenant: &Name,
+        order: Option<Override>,
+    ) -> Option<OverrideInForce> {
         let _one_change_at_a_time = self.feed.lock();
+        let mut members = self.members.lock();
+        members.last_serial += 1;
         let in_force = order.map(|order| OverrideInForce {
             order,
+            serial: members.last_serial,
             expiry: sync::now().checked_add(order.lifetime),
         });
-        let mut members = self.members.lock();
         match in_force {
             Some(in_force) => members.overrides.insert(tenant.clone(), in_force),
             None => members.overrides.remove(tenant),
@@ -112,6 +123,7 @@ impl Registry {
         }
         drop(members);
         self.partitions().iter().for_each(|partition| apply_override(partition, tenant, in_force));
+        in_force
     }
 
     pub(super) fn overrides(&self) -> Vec<(Name, OverrideInForce)> {
@@ -134,10 +146,11 @@ impl Registry {
 fn close(partition: &Partition) {
     let mut cursor = Cursor::default();
     partition.in_steps(|scheduler, events| scheduler.close_step(&mut cursor, events));
+    partition.shortage.raise();
 }
 
 fn apply_override(partition: &Partition, tenant: &Name, in_force: Option<OverrideInForce>) {
-    let throttle = in_force.map(|OverrideInForce { order, expiry }| Throttle {
+    let throttle = in_force.map(|OverrideInForce { order, expiry, .. }| Throttle {
         max_in_flight: order.max_in_flight,
         request_rate: order.request_rate,
         cost_rate: order.cost_rate,

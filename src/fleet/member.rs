@@ -1,37 +1,56 @@
 //! One replica's loop: report, and put the answer in force.
 
-use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
-use super::demand::Demand;
-use super::server::{Keys, Link, Report};
-use super::{Fleet, FleetCeiling};
+use super::caps::{CapAnswer, Caps};
+use super::demand::{Claimant, Demand, Split};
+use super::keys::Keys;
+use super::link::{Failure, Link};
+use super::prices::Prices;
+use super::schedule::{Schedule, Standing};
+use super::tick::{Lease, Report, TICK};
+use super::{Fleet, FleetCeiling, random_id};
 use crate::admission::{Levels, PartitionHandle};
+use crate::name::NameMap;
 use crate::policy::{Fallback, PolicyError};
 use crate::revision::CapacityRevision;
-use crate::scheduler::WeightFactors;
+use crate::scheduler::{CapShares, Peers, SpareSlots, TenantReport, WeightFactors};
 use crate::telemetry::fleet::FleetSeries;
+use crate::ticket::PerClass;
 
 const TICKS_IN_A_LEASE: u32 = 12;
 /// Less than the third of a lease for which an empty server holds back, even with a tick added.
-const TICKS_OF_PATIENCE: u32 = 2;
+pub(super) const TICKS_OF_PATIENCE: u32 = 2;
+/// While a cluster moves the keys, a lease stays in force for this long, which leaves time to replace it.
+const TICKS_OF_MIGRATION: u32 = 8;
+/// A replica asks for a standby slot for this long after a request.
+const RECENT: Duration = Duration::from_secs(60);
+/// How many tenants' use of their rates one report carries.
+const RATE_LIMITED_TENANTS: usize = 64;
 
 pub(super) struct Member {
     id: String,
     tick: Duration,
     link: Link,
+    keys: Keys,
+    attempts: u64,
     handle: PartitionHandle,
     fleet_ceiling: FleetCeiling,
     ceilings: watch::Sender<CapacityRevision>,
     series: FleetSeries,
+    schedule: Schedule,
     /// The last that the policy stated.
     fallback: usize,
     published: usize,
-    level: f64,
-    factors: WeightFactors,
+    leased_at: Option<Instant>,
+    /// The least of all replicas' ceilings, at the last lease.
+    least_ceiling: usize,
+    split: Split,
+    prices: Prices,
+    caps: Caps,
 }
 
 impl Member {
@@ -42,68 +61,173 @@ impl Member {
         ceilings: watch::Sender<CapacityRevision>,
     ) -> Result<Self, PolicyError> {
         let stated = handle.levels().and_then(stated_fallback);
-        let (Some(fallback), Some(series)) = (stated, handle.register(FleetSeries::new)) else {
+        let (Some(fallback), Some(series), Some(shortage)) =
+            (stated, handle.register(FleetSeries::new), handle.shortage())
+        else {
             let field = format!("partition.{:?}.fallback", fleet_ceiling.partition);
             let allowed = "a number: this replica's share while the fleet's server is out of reach";
             return Err(PolicyError::new(field, "not a number", allowed));
         };
-        let random = RandomState::new();
+        handle.set_peers(Some(Peers { count: 0, interval: fleet.tick }), None);
         let mut member = Self {
-            id: format!("{:016x}", random.hash_one(())),
+            id: random_id(),
             tick: fleet.tick,
-
-            link: Link::new(fleet.server.clone(), Keys::new(&fleet.name, &fleet_ceiling.partition)),
+            link: Link::new(fleet.server.clone()),
+            keys: Keys::new(&fleet.name, &fleet_ceiling.partition),
+            attempts: 0,
             handle,
             fleet_ceiling,
             ceilings,
             series,
+            schedule: Schedule::new(fleet.tick, shortage),
             fallback,
             published: 0,
-            level: f64::INFINITY,
-            factors: WeightFactors::default(),
+            leased_at: None,
+            least_ceiling: usize::MAX,
+            split: Split::default(),
+            prices: Prices::default(),
+            caps: Caps::default(),
         };
         member.publish(0, Instant::now());
         Ok(member)
     }
 
     pub(super) async fn run(mut self) {
-        let mut started = Instant::now();
-        while self.step(started).await.is_some() {
-            sleep_until(started + self.tick).await;
-            started = Instant::now();
+        while let Some(standing) = self.step().await {
+            self.schedule.wait(standing, || self.handle.levels()).await;
+        }
+        // Nothing is running, so the slots are free for others now. If this fails, the lease lapses.
+        self.ceilings
+            .send_modify(|revision| revision.set_ceiling(&self.fleet_ceiling.partition, 0));
+        let rates = self.handle.take_rate_use(RATE_LIMITED_TENANTS);
+        _ = self.exchange(&Report { rates, ..Report::default() }).await;
+    }
+
+    /// `None` once the partition has ended.
+    async fn step(&mut self) -> Option<Standing> {
+        let started = Instant::now();
+        let elapsed = self.schedule.begin_report(started);
+        let tenants = self.handle.busy_tenants()?;
+        let levels = self.handle.levels().filter(|levels| !levels.has_ended())?;
+        let had_shortage = tenants.iter().any(|tenant| tenant.queued + tenant.shed > 0);
+        let mut report = self.report(&tenants, levels, elapsed)?;
+        report.wants_standby = !had_shortage && self.wants_standby(&report, levels);
+
+        match self.exchange(&report).await {
+            Ok(lease) => {
+                let is_moving =
+                    lease.slots < report.using || (lease.slots < lease.target && had_shortage);
+                self.follow(&lease, report, started);
+                Some(Standing::Leased {
+                    requests: levels.in_flight + levels.queued,
+                    had_shortage,
+                    is_moving,
+                })
+            }
+            Err(failure) => {
+                let is_valid =
+                    self.leased_at.is_some_and(|at| at.elapsed() < self.tick * TICKS_OF_MIGRATION);
+                if !(failure.is_migration && is_valid) {
+                    self.series.failed(&failure.error, self.fallback);
+                    self.fall_back(&report, started);
+                }
+                Some(Standing::OnFallback)
+            }
         }
     }
 
-    /// `None` once the partition is gone.
-    async fn step(&mut self, started: Instant) -> Option<()> {
-        let (tenants, levels) = (self.handle.busy_tenants()?, self.handle.levels()?);
-        let demand = Demand::of(tenants, &levels, self.level, &self.factors);
+    fn report(
+        &mut self,
+        tenants: &[TenantReport],
+        levels: Levels,
+        elapsed: Duration,
+    ) -> Option<Report> {
         self.fallback = stated_fallback(levels).unwrap_or(self.fallback);
-
-        let report = Report {
-            replica: &self.id,
+        let fleet_ceiling = self.fleet_ceiling.now(levels.capacity);
+        let totals = self.handle.totals(fleet_ceiling.min(self.least_ceiling))?;
+        let (prices, caps) =
+            (self.prices.observe(tenants, totals.charge, elapsed), self.caps.claims(tenants));
+        let wanted: NameMap<_> =
+            caps.iter().map(|claim| (claim.tenant.clone(), claim.wanted as usize)).collect();
+        let claimants = tenants.iter().map(|report| {
+            // What waits for tokens can use a slot only now and then.
+            let by_rate = if report.is_over_rate { report.in_flight + 1 } else { usize::MAX };
+            let by_cap =
+                wanted.get(&report.name).map_or(usize::MAX, |&slots| slots.max(report.in_flight));
+            let usable = report.usable().min(by_rate).min(by_cap);
+            Claimant { report, usable, price: self.prices.relative(&report.name) }
+        });
+        Some(Report {
             lifetime: self.tick * TICKS_IN_A_LEASE,
-
             // The feed's watcher may not have put the last lease in force yet.
             using: levels.in_flight.max(levels.ceiling).max(self.published),
             fallback: self.fallback,
-            fleet_ceiling: self.fleet_ceiling.now(),
-            demand: &demand,
+            fleet_ceiling,
+            wants_standby: false,
+            totals,
+            prices,
+            demand: Demand::of(claimants, &self.split, levels.capacity),
+            caps,
+            rates: self.handle.take_rate_use(RATE_LIMITED_TENANTS),
+        })
+    }
+
+    /// Sparse requests would each wait for a slot to change hands, unless one is kept for them.
+    fn wants_standby(&self, report: &Report, levels: Levels) -> bool {
+        let demand = report.demand.slots();
+        let is_light = demand * 5.0 <= report.fleet_ceiling as f64;
+        levels.quiet_for.is_some_and(|quiet| {
+            quiet < RECENT && (demand == 0.0 || (is_light && quiet >= self.tick))
+        })
+    }
+
+    async fn exchange(&mut self, report: &Report) -> Result<Lease, Failure> {
+        let Self { link, keys, id, attempts, .. } = self;
+        let arguments = |call: &mut _| {
+            *attempts += 1;
+            report.write(call, keys, id, *attempts);
         };
-        match self.link.exchange(&report, self.tick * TICKS_OF_PATIENCE).await {
-            Ok(lease) => {
-                self.series.leased(lease.replicas, lease.fleet_ceiling);
-                (self.level, self.factors) = (lease.level, demand.factors(&lease.totals));
-                self.publish(lease.slots as usize, started);
-            }
-            Err(error) => {
-                self.series.failed(&error, self.fallback);
-                (self.level, self.factors) = (f64::INFINITY, WeightFactors::default());
-                self.publish(self.fallback, started);
-            }
-        }
-        self.handle.set_weight_factors(&self.factors);
-        Some(())
+        link.run(&TICK, arguments, self.tick * TICKS_OF_PATIENCE).await
+    }
+
+    fn follow(&mut self, lease: &Lease, mut report: Report, started: Instant) {
+        self.series.leased(lease.replicas, lease.fleet_ceiling);
+        (self.leased_at, self.least_ceiling) = (Some(started), lease.fleet_ceiling as usize);
+        self.prices.typical = Some(lease.typical_price).filter(|_| report.prices.count > 0);
+        self.split = Split::new(&report.demand, &lease.totals, lease.levels);
+
+        let demands = lease.totals.iter().skip(report.demand.busiest.len());
+        let answers = demands.clone().zip(demands.skip(report.caps.len())).zip(&lease.claims);
+        let answers = answers.map(|((&total_demand, &total_claimed), &claimed)| CapAnswer {
+            total_demand,
+            total_claimed,
+            claimed,
+        });
+        let caps = self.caps.shares(report.caps.iter().zip(answers), lease.replicas);
+
+        let buckets = report.rates.iter_mut().flat_map(|(_, used)| &mut used.buckets);
+        buckets.zip(&lease.missing).for_each(|(bucket, millis)| bucket.missing = millis / 1e3);
+
+        let peers = Peers { count: lease.replicas.saturating_sub(1), interval: self.tick };
+        self.handle.set_peers(Some(peers), Some(lease.spare));
+        self.publish(lease.slots, started);
+        self.handle.set_shares(&self.split.factors, &caps);
+        self.handle.learn_rate_use(&report.rates);
+    }
+
+    /// Caps and rates count in this replica alone, and it keeps its part of the spare slots.
+    fn fall_back(&mut self, report: &Report, started: Instant) {
+        (self.leased_at, self.split, self.caps) = (None, Split::default(), Caps::default());
+        let fraction = (self.fallback as f64 / report.fleet_ceiling.max(1) as f64).min(1.0);
+        let (part, whole) =
+            (|slots: usize| (slots as f64 * fraction).round() as usize, report.totals.spare);
+        let spare = SpareSlots {
+            headroom: part(whole.headroom),
+            reserved: PerClass(whole.reserved.0.map(part)),
+        };
+        self.handle.set_peers(Some(Peers { count: 0, interval: self.tick }), Some(spare));
+        self.publish(self.fallback, started);
+        self.handle.set_shares(&WeightFactors::default(), &CapShares::default());
     }
 
     /// It counts from before the report was sent, so it ends here before it does on the server.
@@ -122,6 +246,7 @@ fn stated_fallback(levels: Levels) -> Option<usize> {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        self.handle.set_weight_factors(&WeightFactors::default());
+        self.handle.set_peers(None, None);
+        self.handle.set_shares(&WeightFactors::default(), &CapShares::default());
     }
 }

@@ -1,7 +1,8 @@
-//! One ceiling, and fair shares, across replicas. Needs the `fleet` feature, and Redis 7.0 or Valkey.
+//! One ceiling and one policy across replicas. Needs the `fleet` feature, and Redis 7.0 or Valkey.
 //!
 //! On a short tick each replica reports its demand, and gets an expiring lease on part of the fleet's
-//! ceiling. No request waits for the server.
+//! ceiling. Weights, costs, classes, headroom, reservations, caps and rates then hold for the fleet as a
+//! whole. No request waits for the server.
 //!
 //! ```no_run
 //! use tokio::sync::watch;
@@ -15,25 +16,42 @@
 //! let admission = Admission::with_feed(Policy::builder().partition("api", partition).build()?, feed)?;
 //!
 //! let fleet = Fleet::new("redis://:password@127.0.0.1:6379", "search")?;
-//! tokio::spawn(fleet.join(&admission, FleetCeiling::new("api", 96), ceilings)?);
+//! let lease = tokio::spawn(fleet.join(&admission, FleetCeiling::new("api", 96), ceilings)?);
+//!
+//! // To shut down, let running requests finish, and give the lease back.
+//! admission.close();
+//! lease.await?;
 //! # Ok(()) }
 //! ```
 
+mod caps;
 mod demand;
 mod error;
+mod keys;
+mod link;
 mod member;
+mod overrides;
+mod prices;
+mod schedule;
 mod server;
+mod tick;
 
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use self::caps::CapClaim;
 pub use self::error::FleetError;
+use self::keys::Keys;
+use self::link::Link;
 use self::member::Member;
+use self::overrides::SharedOverrides;
 use self::server::Server;
-use crate::admission::Admission;
+use self::tick::{Report, TICK};
+use crate::admission::{Admission, OverrideHandle};
 use crate::name::Name;
 use crate::policy::PolicyError;
 use crate::revision::CapacityRevision;
@@ -55,10 +73,46 @@ impl Fleet {
     ///
     /// # Errors
     ///
-    /// If the URL is not of that form.
+    /// If the URL is not of that form, or needs TLS and the build has no provider for it.
     pub fn new(url: impl AsRef<str>, name: impl AsRef<str>) -> Result<Self, FleetError> {
-        let (server, name) = (Server::parse(url.as_ref())?, name.as_ref().to_owned());
-        Ok(Self { server, name, tick: Duration::from_millis(250) })
+        Self::with_seeds([url], name)
+    }
+
+    /// As [`new`](Self::new), with the URLs of several nodes of a cluster, so that a replica can start while
+    /// one is down. It learns the other nodes from the first that answers.
+    ///
+    /// # Errors
+    ///
+    /// If there is no URL, or as `new`.
+    pub fn with_seeds(
+        urls: impl IntoIterator<Item = impl AsRef<str>>,
+        name: impl AsRef<str>,
+    ) -> Result<Self, FleetError> {
+        Ok(Self {
+            server: Server::new(urls)?,
+            name: name.as_ref().to_owned(),
+            tick: Duration::from_millis(250),
+        })
+    }
+
+    /// Finds the primary through Redis Sentinel. The host in the fleet's own URL is then the name of the
+    /// service, and its user, password and database are the primary's.
+    ///
+    /// ```
+    /// # use tower_fair_admission::fleet::Fleet;
+    /// let fleet = Fleet::new("redis://:password@mymaster", "search")?
+    ///     .via_sentinels(["redis://10.0.0.1:26379", "redis://10.0.0.2:26379"])?;
+    /// # Ok::<(), tower_fair_admission::fleet::FleetError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the fleet has several seeds, or as [`with_seeds`](Self::with_seeds).
+    pub fn via_sentinels(
+        self,
+        urls: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Self, FleetError> {
+        Ok(Self { server: self.server.via_sentinels(urls)?, ..self })
     }
 
     /// Checks the server's certificate against these roots, in PEM, instead of the system's.
@@ -76,24 +130,44 @@ impl Fleet {
         Self { tick: tick.clamp(Duration::from_millis(10), Duration::from_secs(60)), ..self }
     }
 
-    /// Connects once, to find a wrong address or password at start-up. Nothing else needs it: a replica
-    /// that joins while the server is out of reach runs on its fallback, and logs this same error.
+    /// Takes a lease on keys of its own and gives it back, to find a wrong set-up at start-up. Nothing else needs
+    /// it: a replica that cannot use the server runs on its fallback, and logs this same error.
     ///
     /// # Errors
     ///
-    /// If the server does not answer within five seconds, or refuses the password or the script.
+    /// If the server does not answer within five seconds, refuses the password, is read-only, or
+    /// has an access list that forbids the keys or a command that leases need.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future changes nothing.
+    /// If the future is dropped, its keys expire within a second.
     pub async fn check(&self) -> Result<(), FleetError> {
-        self.server.check(Duration::from_secs(5)).await
+        let (mut link, keys, id) =
+            (Link::new(self.server.clone()), Keys::for_check(&self.name), random_id());
+        // A report that names a tenant, and then one that does not, run every command.
+        let caps =
+            vec![CapClaim { tenant: Name::new(&id), cap: 1, demand: 1, in_flight: 0, wanted: 1 }];
+        let mut attempts = 0;
+        for report in [
+            Report { lifetime: Duration::from_secs(1), caps, ..Report::default() },
+            Report::default(),
+        ] {
+            let arguments = |call: &mut _| {
+                attempts += 1;
+                report.write(call, &keys, &id, attempts);
+            };
+            link.run::<()>(&TICK, arguments, Duration::from_secs(5))
+                .await
+                .map_err(|failure| failure.error)?;
+        }
+        Ok(())
     }
 
     /// Makes the future that keeps one partition's lease, and publishes it on `ceilings`; spawn it.
     /// The partition's ceiling is zero from now until the first answer, or the first failure.
     ///
-    /// The future completes when the partition is gone, and requests never wake it.
+    /// Once the admission is [closed](Admission::close) and the partition has drained, or the partition is gone,
+    /// the future gives the lease back and completes.
     ///
     /// # Errors
     ///
@@ -122,12 +196,32 @@ impl Fleet {
         }
         Ok(Member::new(self, handle, ceiling, ceilings)?.run())
     }
+
+    /// Makes the future that shares [overrides](Admission::set_override) with the other replicas that run it;
+    /// spawn it. Without it, an override holds only in the replica where it was set.
+    ///
+    /// An override that is set or removed in any of them reaches the rest within two ticks, and a replica that
+    /// starts later gets those in force. The future completes when the admission is gone.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future leaves the overrides as they are.
+    pub fn share_overrides(
+        &self,
+        admission: &Admission,
+    ) -> impl Future<Output = ()> + Send + use<> {
+        SharedOverrides::new(self, OverrideHandle::new(admission)).run()
+    }
+}
+
+fn random_id() -> String {
+    format!("{:016x}", RandomState::new().hash_one(()))
 }
 
 impl fmt::Debug for Fleet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Fleet")
-            .field("server", &self.server.address().to_string())
+            .field("server", &self.server.addresses())
             .field("name", &self.name)
             .field("tick", &self.tick)
             .finish()
@@ -140,14 +234,20 @@ impl fmt::Debug for Fleet {
 #[must_use]
 pub struct FleetCeiling {
     partition: String,
-    slots: usize,
+    /// `None` stands for the capacity in the policy.
+    slots: Option<usize>,
     feed: Option<watch::Receiver<CapacityRevision>>,
 }
 
 impl FleetCeiling {
     /// A fixed ceiling.
     pub fn new(partition: impl AsRef<str>, slots: usize) -> Self {
-        Self { partition: partition.as_ref().to_owned(), slots, feed: None }
+        Self { partition: partition.as_ref().to_owned(), slots: Some(slots), feed: None }
+    }
+
+    /// The partition's capacity in the policy, so that it changes when the policy does.
+    pub fn from_policy(partition: impl AsRef<str>) -> Self {
+        Self { slots: None, ..Self::new(partition, 0) }
     }
 
     /// Lowers it to the partition's ceiling on `feed`, while that has one. This must be another channel
@@ -168,11 +268,12 @@ impl FleetCeiling {
         Self { feed: Some(feed), ..self }
     }
 
-    fn now(&self) -> usize {
+    fn now(&self, capacity: usize) -> usize {
+        let slots = self.slots.unwrap_or(capacity);
         let feed = self.feed.as_ref().filter(|feed| feed.has_changed().is_ok());
         let entry =
             feed.and_then(|feed| feed.borrow().ceilings.get(&Name::new(&self.partition)).copied());
         let live = entry.filter(|entry| entry.expiry.is_none_or(|expiry| expiry > Instant::now()));
-        live.map_or(self.slots, |entry| entry.ceiling.min(self.slots))
+        live.map_or(slots, |entry| entry.ceiling.min(slots))
     }
 }

@@ -1,220 +1,247 @@
-//! The connection to Redis or Valkey, and the script that runs there.
+//! Where Redis or Valkey is, and how to reach the node that takes writes.
 
-use std::fmt::{self, Write};
-use std::sync::LazyLock;
+use std::fmt;
 use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Client, ConnectionAddr, RedisResult, Script, TlsCertificates};
+use redis::cluster::ClusterClient;
+use redis::cluster_async::ClusterConnection;
+use redis::sentinel::{SentinelClientBuilder, SentinelServerType};
+use redis::{
+    AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, ErrorKind, IntoConnectionInfo,
+    RedisError, RedisResult, TlsCertificates, TlsMode, Value,
+};
 use rustls::crypto::CryptoProvider;
-use tokio::time::timeout;
+use tokio::task::JoinSet;
 
 use super::FleetError;
-use super::demand::{Demand, Rival};
 
-static TICK: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("tick.lua")));
-
-/// What a replica says at each tick.
-pub(super) struct Report<'a> {
-    pub(super) replica: &'a str,
-    pub(super) lifetime: Duration,
-    /// The most slots that the replica has in use, or could until it hears back.
-    pub(super) using: usize,
-    pub(super) fallback: usize,
-    pub(super) fleet_ceiling: usize,
-    pub(super) demand: &'a Demand,
+pub(super) enum Connection {
+    Single(MultiplexedConnection),
+    Cluster(ClusterConnection),
 }
 
-pub(super) struct Lease {
-    pub(super) slots: u32,
-    pub(super) replicas: u32,
-    pub(super) fleet_ceiling: u32,
-    /// The slots for each unit of weight, fleet-wide. It is infinite while there are enough for all.
-    pub(super) level: f64,
-    /// The whole fleet's demand from each of the report's busiest.
-    pub(super) totals: Vec<i64>,
-}
-
-/// The keys of one fleet's partition. They share a hash tag, and so a cluster's slot.
-pub(super) struct Keys([String; 3]);
-
-impl Keys {
-    pub(super) fn new(fleet: &str, partition: &str) -> Self {
-        let escaped = |name: &str| {
-            name.bytes().fold(String::new(), |mut text, byte| {
-                match byte {
-                    b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' | b'-' | b'_' | b'.' => {
-                        text.push(byte.into())
-                    }
-                    _ => _ = write!(text, "%{byte:02X}"),
-                }
-                text
-            })
-        };
-        let (fleet, partition) = (escaped(fleet), escaped(partition));
-        Self(
-            ["leases", "reports", "demands"]
-                .map(|key| format!("fair-admission:v1:{{{fleet}:{partition}}}:{key}")),
-        )
-    }
-}
-
-/// Where the server is. It has no `Debug`, since it holds the password.
+/// It has no `Debug`, since it holds passwords.
 #[derive(Clone)]
 pub(super) struct Server {
-    client: Client,
+    /// Never empty. Under Sentinel, the first one's host is the name of the service.
+    seeds: Vec<ConnectionInfo>,
+    /// The nodes that a cluster named at the last connection.
+    learned: Vec<ConnectionInfo>,
+    sentinels: Vec<ConnectionInfo>,
+    certificates: Option<TlsCertificates>,
 }
 
 impl Server {
-    pub(super) fn parse(url: &str) -> Result<Self, FleetError> {
-        let invalid = |cause: &dyn fmt::Display| FleetError {
-            message: format!(
-                "the server's URL must be like `redis://:password@host:6379` or `rediss://...`: {cause}"
-            ),
-        };
-        // Otherwise a part of the password would be taken for the host, and shown in errors.
-        let rest = url.split_once("://").map_or(url, |(_, rest)| rest);
-        if rest.rsplit_once('@').is_some_and(|(user, _)| user.contains(['/', '?', '#'])) {
-            return Err(invalid(&"write `/`, `?` and `#` in a password as `%2F`, `%3F` and `%23`"));
-        }
-        let client = Client::open(url.trim()).map_err(|error| invalid(&error))?;
-        // Without a default, rustls panics in a program that is built with two providers.
-        let uses_tls = matches!(client.get_connection_info().addr(), ConnectionAddr::TcpTls { .. });
-        if uses_tls && CryptoProvider::get_default().is_none() {
-            let provider = crate::tls::provider().ok_or(FleetError { message: crate::tls::NO_PROVIDER.to_owned() })?;
-            _ = CryptoProvider::clone(&provider).install_default();
-        }
-        Ok(Self { client })
+    pub(super) fn new(urls: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, FleetError> {
+        Ok(Self {
+            seeds: parse_all(urls)?,
+            learned: Vec::new(),
+            sentinels: Vec::new(),
+            certificates: None,
+        })
     }
 
-    pub(super) fn trusting(&self, pem: &[u8]) -> Result<Self, FleetError> {
+    pub(super) fn via_sentinels(
+        self,
+        urls: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Self, FleetError> {
+        if self.seeds.len() > 1 {
+            return Err(FleetError {
+                message: "Sentinel needs one URL, whose host is the name of the service".into(),
+            });
+        }
+        Ok(Self { sentinels: parse_all(urls)?, ..self })
+    }
+
+    pub(super) fn trusting(self, pem: &[u8]) -> Result<Self, FleetError> {
         let certificates = TlsCertificates { client_tls: None, root_cert: Some(pem.to_vec()) };
-        let client =
-            Client::build_with_tls(self.client.get_connection_info().clone(), certificates);
-        Ok(Self { client: client.map_err(|error| self.error(&error))? })
+        Client::build_with_tls(self.seeds[0].clone(), certificates.clone())
+            .map_err(|error| self.error(&error))?;
+        Ok(Self { certificates: Some(certificates), ..self })
     }
 
-    pub(super) fn address(&self) -> &ConnectionAddr {
-        self.client.get_connection_info().addr()
+    /// The addresses that the user gave.
+    pub(super) fn addresses(&self) -> String {
+        let given = if self.sentinels.is_empty() { &self.seeds } else { &self.sentinels };
+        given.iter().map(|node| node.addr().to_string()).collect::<Vec<_>>().join(", ")
     }
 
-    /// The same account, at another node of a cluster.
-    fn at(&self, node: &str) -> Option<Self> {
-        let ((new_host, new_port), mut address) = (node.rsplit_once(':')?, self.address().clone());
-        let (ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. }) =
-            &mut address
-        else {
-            return None;
-        };
-        *port = new_port.parse().ok()?;
-        // A node that does not know its own address leaves it out.
-        if !new_host.is_empty() {
-            new_host.clone_into(host);
-        }
-        Client::open(self.client.get_connection_info().clone().set_addr(address))
-            .ok()
-            .map(|client| Self { client })
-    }
-
-    async fn connect(&self) -> RedisResult<MultiplexedConnection> {
-        // Callers set one limit on the whole exchange.
-        let config =
-            AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        self.client.get_multiplexed_async_connection_with_config(&config).await
-    }
-
-    pub(super) async fn check(&self, patience: Duration) -> Result<(), FleetError> {
-        self.within(patience, async { TICK.load_async(&mut self.connect().await?).await.map(drop) })
-            .await
-    }
-
-    async fn within<T>(
-        &self,
-        patience: Duration,
-        exchange: impl Future<Output = RedisResult<T>>,
-    ) -> Result<T, FleetError> {
-        let answer = timeout(patience, exchange)
-            .await
-            .map_err(|_| self.error(&format!("no answer in {patience:?}")))?;
-        answer.map_err(|error| self.error(&error))
-    }
-
-    fn error(&self, cause: &dyn fmt::Display) -> FleetError {
+    pub(super) fn error(&self, cause: &dyn fmt::Display) -> FleetError {
         // A server may quote a command that it does not know.
-        let password = self.client.get_connection_info().redis_settings().password();
-        let cause = password
+        let passwords = self
+            .seeds
             .iter()
-            .fold(cause.to_string(), |cause, password| cause.replace(password, "***"));
-        FleetError { message: format!("cannot use the server at {}: {cause}", self.address()) }
-    }
-}
-
-/// One replica's line to the server.
-pub(super) struct Link {
-    server: Server,
-    keys: Keys,
-    /// Taken for each exchange, so that one that fails or times out is not used again.
-    connection: Option<MultiplexedConnection>,
-    /// Numbers each attempt, so that the server can tell one that was overtaken.
-    sent: u64,
-}
-
-impl Link {
-    pub(super) fn new(server: Server, keys: Keys) -> Self {
-        Self { server, keys, connection: None, sent: 0 }
+            .chain(&self.sentinels)
+            .filter_map(|node| node.redis_settings().password());
+        let cause =
+            passwords.fold(cause.to_string(), |cause, password| cause.replace(password, "***"));
+        FleetError { message: format!("cannot use the server at {}: {cause}", self.addresses()) }
     }
 
-    pub(super) async fn exchange(
-        &mut self,
-        report: &Report<'_>,
-        patience: Duration,
-    ) -> Result<Lease, FleetError> {
-        let Self { server, keys, connection, sent } = self;
-        let exchange = async {
-            // It may have been closed while it was idle, or its node may have lost the keys.
-            if let Some(mut used) = connection.take() {
-                if let Ok(lease) = tick(&mut used, keys, sent, report).await {
-                    return Ok((used, lease));
-                }
-            }
-            let mut fresh = server.connect().await?;
-            let mut answer = tick(&mut fresh, keys, sent, report).await;
-            if let Some(owner) =
-                answer.as_ref().err().and_then(|error| server.at(error.redirect_node()?.0))
-            {
-                fresh = owner.connect().await?;
-                answer = tick(&mut fresh, keys, sent, report).await;
-            }
-            Ok((fresh, answer?))
+    /// All known nodes are asked at once, so that one that hangs costs no time.
+    pub(super) async fn connect(&mut self, patience: Duration) -> RedisResult<Connection> {
+        if !self.sentinels.is_empty() {
+            let attempts =
+                self.sentinels.iter().map(|sentinel| self.clone().ask_sentinel(sentinel.clone()));
+            return first_success(attempts.collect()).await.map(Connection::Single);
+        }
+        let nodes = self.seeds.iter().chain(&self.learned);
+        let greeting =
+            first_success(nodes.map(|node| self.clone().greet(node.clone())).collect()).await?;
+        let (node, slots) = match greeting {
+            Greeting::Single(connection) => return Ok(Connection::Single(connection)),
+            Greeting::Cluster { node, slots } => (node, slots),
         };
-        let (kept, lease) = server.within(patience, exchange).await?;
-        *connection = Some(kept);
-        Ok(lease)
+        let listed = slots.iter().flat_map(|range| range.iter().skip(2));
+        self.learned.clear();
+        for other in listed.filter_map(|listed| at(&node, listed)) {
+            if !self.seeds.iter().chain(&self.learned).any(|known| known.addr() == other.addr()) {
+                self.learned.push(other);
+            }
+        }
+        let cluster =
+            ClusterClient::builder([node]).retries(3).min_retry_wait(5).max_retry_wait(20);
+        let cluster = cluster.connection_timeout(patience / 2).response_timeout(patience);
+        let cluster =
+            self.certificates.iter().cloned().fold(cluster, |cluster, roots| cluster.certs(roots));
+        cluster.build()?.get_async_connection().await.map(Connection::Cluster)
+    }
+
+    async fn greet(self, node: ConnectionInfo) -> RedisResult<Greeting> {
+        let client = match self.certificates {
+            Some(roots) => Client::build_with_tls(node.clone(), roots)?,
+            None => Client::open(node.clone())?,
+        };
+        let mut connection =
+            client.get_multiplexed_async_connection_with_config(&unhurried()).await?;
+        match redis::cmd("CLUSTER").arg("SLOTS").query_async(&mut connection).await {
+            Ok(slots) => Ok(Greeting::Cluster { node, slots }),
+            Err(error) if error.is_io_error() || !self.learned.is_empty() => Err(error),
+            Err(_) if self.seeds.len() == 1 => Ok(Greeting::Single(connection)),
+            // Replicas would each pick one, and so form several fleets.
+            Err(error) => Err((
+                ErrorKind::InvalidClientConfig,
+                "several seeds need a cluster",
+                error.to_string(),
+            )
+                .into()),
+        }
+    }
+
+    async fn ask_sentinel(self, sentinel: ConnectionInfo) -> RedisResult<MultiplexedConnection> {
+        type Builder = SentinelClientBuilder;
+        fn set<T>(
+            builder: Builder,
+            value: Option<T>,
+            setter: impl FnOnce(Builder, T) -> Builder,
+        ) -> Builder {
+            if let Some(value) = value { setter(builder, value) } else { builder }
+        }
+        let (service, theirs, ours) =
+            (&self.seeds[0], sentinel.redis_settings(), self.seeds[0].redis_settings());
+        let (ConnectionAddr::Tcp(name, _) | ConnectionAddr::TcpTls { host: name, .. }) =
+            service.addr()
+        else {
+            return Err(
+                (ErrorKind::InvalidClientConfig, "the URL's host must name the service").into()
+            );
+        };
+        let roots = |node| self.certificates.clone().filter(|_| uses_tls(node));
+        let mut builder =
+            Builder::new([sentinel.addr().clone()], name, SentinelServerType::Master)?;
+        builder = set(builder, theirs.username(), Builder::set_client_to_sentinel_username);
+        builder = set(builder, theirs.password(), Builder::set_client_to_sentinel_password);
+        builder = set(builder, roots(&sentinel), Builder::set_client_to_sentinel_certificates);
+        builder = set(builder, ours.username(), Builder::set_client_to_redis_username);
+        builder = set(builder, ours.password(), Builder::set_client_to_redis_password);
+        builder = set(builder, roots(service), Builder::set_client_to_redis_certificates);
+        builder = set(
+            builder,
+            uses_tls(service).then_some(TlsMode::Secure),
+            Builder::set_client_to_redis_tls_mode,
+        );
+        let client = builder.set_client_to_redis_db(ours.db()).build()?.async_get_client().await?;
+        client.get_multiplexed_async_connection_with_config(&unhurried()).await
     }
 }
 
-async fn tick(
-    connection: &mut MultiplexedConnection,
-    keys: &Keys,
-    sent: &mut u64,
-    report: &Report<'_>,
-) -> RedisResult<Lease> {
-    *sent += 1;
-    let (mut call, demand) = (TICK.prepare_invoke(), report.demand);
-    // Lua counts in floating point, and this many are as good as no limit.
-    let slots = [report.using, report.fallback, report.fleet_ceiling]
-        .map(|slots| slots.min(u32::MAX as usize));
-    call.key(&keys.0).arg((report.replica, report.lifetime.as_millis() as u64, *sent, &slots));
-    call.arg(&[demand.slots, demand.met, demand.unmet_weight, demand.weight]);
-    for (rival, slots) in &demand.busiest {
-        let name = match rival {
-            Rival::Tenant(name) => [b"t", name.as_bytes()].concat(),
-            Rival::Group(name) => [b"g", name.as_bytes()].concat(),
-        };
-        call.arg(name).arg(slots);
+enum Greeting {
+    Single(MultiplexedConnection),
+    Cluster { node: ConnectionInfo, slots: Vec<Vec<Value>> },
+}
+
+/// Callers set one limit on the whole exchange.
+fn unhurried() -> AsyncConnectionConfig {
+    AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None)
+}
+
+/// If all fail, the error is a refusal if there was one, since that says more than a dead node does.
+async fn first_success<T: 'static>(mut attempts: JoinSet<RedisResult<T>>) -> RedisResult<T> {
+    let mut failure: Option<RedisError> = None;
+    while let Some(outcome) = attempts.join_next().await {
+        match outcome.map_err(std::io::Error::from)? {
+            Ok(value) => return Ok(value),
+            Err(error) => {
+                failure = failure.filter(|earlier| !earlier.is_io_error()).or(Some(error))
+            }
+        }
     }
-    let (slots, replicas, fleet_ceiling, level, totals): (_, _, _, f64, _) =
-        call.invoke_async(connection).await?;
-    let level = if level < 0.0 { f64::INFINITY } else { level };
-    Ok(Lease { slots, replicas, fleet_ceiling, level, totals })
+    Err(failure.unwrap_or_else(|| (ErrorKind::InvalidClientConfig, "no address").into()))
+}
+
+/// The same account, at a node that `CLUSTER SLOTS` has listed.
+fn at(account: &ConnectionInfo, listed: &Value) -> Option<ConnectionInfo> {
+    let ([new_host, new_port, ..], mut address) = (listed.as_sequence()?, account.addr().clone())
+    else {
+        return None;
+    };
+    let (ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. }) =
+        &mut address
+    else {
+        return None;
+    };
+    *port = redis::from_redis_value_ref(new_port).ok()?;
+    // A node that does not know its own address leaves it out.
+    if let Some(new_host) =
+        redis::from_redis_value_ref::<String>(new_host).ok().filter(|host| !host.is_empty())
+    {
+        *host = new_host;
+    }
+    Some(account.clone().set_addr(address))
+}
+
+fn uses_tls(node: &ConnectionInfo) -> bool {
+    matches!(node.addr(), ConnectionAddr::TcpTls { .. })
+}
+
+fn parse_all(
+    urls: impl IntoIterator<Item = impl AsRef<str>>,
+) -> Result<Vec<ConnectionInfo>, FleetError> {
+    let nodes = urls.into_iter().map(|url| parse(url.as_ref())).collect::<Result<Vec<_>, _>>()?;
+    if nodes.is_empty() { Err(invalid_url(&"none was given")) } else { Ok(nodes) }
+}
+
+fn parse(url: &str) -> Result<ConnectionInfo, FleetError> {
+    // Otherwise a part of the password would be taken for the host, and shown in errors.
+    let rest = url.split_once("://").map_or(url, |(_, rest)| rest);
+    if rest.rsplit_once('@').is_some_and(|(user, _)| user.contains(['/', '?', '#'])) {
+        return Err(invalid_url(&"write `/`, `?` and `#` in a password as `%2F`, `%3F` and `%23`"));
+    }
+    let node = url.trim().into_connection_info().map_err(|error| invalid_url(&error))?;
+    // The `redis` crate uses the process's default, and panics if there is none and it cannot pick one.
+    if uses_tls(&node) && CryptoProvider::get_default().is_none() {
+        let provider = crate::tls::provider()
+            .ok_or(FleetError { message: crate::tls::NO_PROVIDER.to_owned() })?;
+        _ = CryptoProvider::clone(&provider).install_default();
+    }
+    Ok(node)
+}
+
+fn invalid_url(cause: &dyn fmt::Display) -> FleetError {
+    FleetError {
+        message: format!(
+            "the server's URL must be like `redis://:password@host:6379` or `rediss://...`: {cause}"
+        ),
+    }
 }

@@ -1,78 +1,187 @@
 -- One replica's tick: takes its report, and grants its lease. docs/fleet.md has the format of the keys.
 -- Replicas of different releases share them, so a field may be added at the end but never changed.
 
-local leases_key, reports_key, demands_key = KEYS[1], KEYS[2], KEYS[3]
+local leases_key, reports_key, demands_key, buckets_key = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local EXPIRY, WARM_UNTIL, TICK, GRANTED, HELD, CEILING, DEMAND, MET, UNMET_WEIGHT, WEIGHT =
   1, 2, 3, 4, 5, 6, 7, 8, 9, 10
+-- A lease of release 0.1 lacks these. One without CLASSES has all its demand in the default class.
+local WANTS_STANDBY, EMPTY_HANDED, LOG_PRICES, PRICES, CLASSES = 11, 12, 13, 14, 15
+local DEFAULT_CLASS, TOP_CLASS = 2, 4
 
-local id, numbers, names, demands = ARGV[1], {}, {}, {}
-for i = 2, 10 do numbers[i - 1] = tonumber(ARGV[i]) end
-local lifetime, tick, using, fallback, ceiling, demand, met, unmet_weight, weight = unpack(numbers)
-for i = 11, #ARGV, 2 do
-  names[#names + 1], demands[#demands + 1] = ARGV[i], tonumber(ARGV[i + 1])
+-- The report.
+
+local position = 0
+local function text()
+  position = position + 1
+  return ARGV[position]
 end
+local function number() return tonumber(text()) or 0 end
+
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
+-- A lifetime of zero gives the lease back.
+local id, lifetime, tick, using, fallback, ceiling = text(), number(), number(), number(), number(), number()
+local mine = { now + lifetime, 0, tick, 0, 0, ceiling }
+for field = DEMAND, PRICES do mine[field] = number() end
+local headroom, promotion_share, reserved = number(), number(), {}
+for class = 1, TOP_CLASS do reserved[class] = number() end
+for i = 1, number() do
+  mine[CLASSES] = mine[CLASSES] or {}
+  mine[CLASSES][i] = { number(), number(), number(), number(), number() }
+end
+local names, demands, caps = {}, {}, {}
+for i = 1, number() do names[i], demands[i] = text(), number() end
+for i = #names + 1, #names + number() do
+  names[i], demands[i], caps[i] = text(), number(), { in_flight = number(), cap = number() }
+end
+local buckets, uses = {}, {}
+for i = 1, number() do buckets[i], uses[i] = text(), { age = number(), taken = number(), missing = number() } end
 
--- The leases that are in force, this replica's apart.
-local leases, lapsed, last = {}, {}, nil
+-- Sums over leases. Every share below is linear in them, so one pass gives this replica's place in a row.
+
+local function new_sum()
+  local sum = { replicas = 0, idle = 0, idle_standby = 0, busy_standby = 0, current = 0, empty_handed = 0,
+    log_prices = 0, prices = 0 }
+  for class = 1, TOP_CLASS do sum[class] = { demand = 0, met = 0, unmet_weight = 0, weight = 0 } end
+  return sum
+end
+local function add_demand(to, demand, met, unmet_weight, weight)
+  to.demand, to.met, to.unmet_weight, to.weight =
+    to.demand + demand, to.met + met, to.unmet_weight + unmet_weight, to.weight + weight
+end
+local function add(sum, lease)
+  sum.replicas = sum.replicas + 1
+  if lease[DEMAND] == 0 then sum.idle = sum.idle + 1 end
+  if lease[WANTS_STANDBY] == 1 then
+    local kind = lease[DEMAND] == 0 and 'idle_standby' or 'busy_standby'
+    sum[kind] = sum[kind] + 1
+  end
+  if lease[PRICES] then
+    sum.current, sum.empty_handed = sum.current + 1, sum.empty_handed + lease[EMPTY_HANDED]
+    sum.log_prices, sum.prices = sum.log_prices + lease[LOG_PRICES], sum.prices + lease[PRICES]
+  end
+  if lease[CLASSES] then
+    for _, part in ipairs(lease[CLASSES]) do add_demand(sum[part[1]], part[2], part[3], part[4], part[5]) end
+  else
+    add_demand(sum[DEFAULT_CLASS], lease[DEMAND], lease[MET], lease[UNMET_WEIGHT], lease[WEIGHT])
+  end
+end
+local function plus(a, b)
+  local sum = {}
+  for key, value in pairs(a) do sum[key] = type(value) == 'table' and plus(value, b[key]) or value + b[key] end
+  return sum
+end
+
+local before, own, after, lapsed, last = new_sum(), new_sum(), new_sum(), {}, nil
+local held_by_others, warm_until, last_expiry = 0, nil, now + lifetime
 local stored = redis.call('HGETALL', leases_key)
 for i = 1, #stored, 2 do
-  local lease = cmsgpack.unpack(stored[i + 1])
-  if stored[i] == id and lease[TICK] >= tick then
+  local replica, lease = stored[i], cmsgpack.unpack(stored[i + 1])
+  if replica == id and lease[TICK] >= tick then
     -- It was held up on a connection that has been given up, and would say too little is in use.
     return redis.error_reply('ERR a later report has been taken')
   elseif lease[EXPIRY] <= now then
-    lapsed[#lapsed + 1] = stored[i]
-  elseif stored[i] == id then
-    last = lease
+    lapsed[#lapsed + 1] = replica
   else
-    leases[stored[i]] = lease
+    if lease[WARM_UNTIL] > (warm_until or -1) then warm_until = lease[WARM_UNTIL] end
+    if replica == id then
+      last = lease
+    else
+      add(replica < id and before or after, lease)
+      held_by_others = held_by_others + lease[HELD]
+      if lease[CEILING] < ceiling then ceiling = lease[CEILING] end
+      if lease[EXPIRY] > last_expiry then last_expiry = lease[EXPIRY] end
+    end
   end
 end
-
-local held_by_others, warm_until, last_expiry = 0, last and last[WARM_UNTIL], now + lifetime
-for _, lease in pairs(leases) do
-  held_by_others = held_by_others + lease[HELD]
-  warm_until = math.max(warm_until or 0, lease[WARM_UNTIL])
-  last_expiry = math.max(last_expiry, lease[EXPIRY])
-end
 -- Without a lease on record, there may be replicas at work that have yet to report.
-warm_until = warm_until or now + lifetime / 3
-local mine = { now + lifetime, warm_until, tick, 0, 0, ceiling, demand, met, unmet_weight, weight }
-leases[id] = mine
+mine[WARM_UNTIL] = warm_until or now + lifetime / 3
+add(own, mine)
+local all = plus(plus(before, own), after)
 
-local replicas, idle, sums = 0, 0, { [DEMAND] = 0, [MET] = 0, [UNMET_WEIGHT] = 0, [WEIGHT] = 0 }
-for _, lease in pairs(leases) do
-  replicas, ceiling = replicas + 1, math.min(ceiling, lease[CEILING])
-  if lease[DEMAND] == 0 then idle = idle + 1 end
-  for field = DEMAND, WEIGHT do sums[field] = sums[field] + lease[field] end
-end
-
--- An idle replica keeps a slot for its next request, if all such come to a twentieth at most.
-local standby = idle * 20 <= ceiling and 1 or 0
-local shared = ceiling - standby * idle
-
--- The level is the slots per weight at which they run out. Replicas split their demand at the last
--- level that they heard, so this is one step of Newton's method. It is negative if there are enough.
-local level, due = -1, function(lease) return lease[DEMAND] + (shared - sums[DEMAND]) / replicas end
-if sums[DEMAND] > shared then
-  level = shared / sums[WEIGHT]
-  if sums[UNMET_WEIGHT] > 0 then level = math.max(level, (shared - sums[MET]) / sums[UNMET_WEIGHT]) end
-  local scale = shared / math.max(sums[MET] + level * sums[UNMET_WEIGHT], 1e-9)
-  due = function(lease) return (lease[MET] + level * lease[UNMET_WEIGHT]) * scale end
-end
-local function target_of(lease) return due(lease) + (lease[DEMAND] == 0 and standby or 0) end
-
--- Rounded in a row, so that the targets add up. The row shifts now and then, so that fractions of a
+-- Shares are rounded in a row, so that they add up. The row can shift now and then, so that fractions of a
 -- slot go round.
-local start = 0.001 + (math.floor(now / lifetime) % 1000 * 0.618034) % 0.998
-for other, lease in pairs(leases) do
-  if other < id then start = start + target_of(lease) end
+local function rounded(share, start)
+  start = start + share(before)
+  return math.floor(start + share(own)) - math.floor(start)
 end
-local target = math.floor(start + target_of(mine)) - math.floor(start)
+local FIXED, SHIFTING = 0.501, 0.001 + (math.floor(now / math.max(lifetime, 1)) % 1000 * 0.618034) % 0.998
+
+-- Slots that are kept free.
+
+-- Every idle replica keeps a slot for its next request, if all such come to a twentieth at most. Those that
+-- have had a request lately may keep a fifth.
+local standby_part = math.min(1, ceiling / 5 / math.max(all.idle_standby + all.busy_standby, 1))
+local function standby(sum)
+  return (all.idle * 20 <= ceiling and sum.idle or sum.idle_standby * standby_part) + sum.busy_standby * standby_part
+end
+local left = ceiling - standby(all)
+
+-- One slot stays open to all.
+local room, unused, allotted = math.max(math.floor(left) - 1, 0), {}, {}
+for class = TOP_CLASS, 1, -1 do
+  local slots = math.min(reserved[class], room)
+  reserved[class] = math.min(slots, all[class].demand)
+  unused[class], allotted[class] = math.floor(slots - reserved[class]), reserved[class]
+  room, left = room - slots, left - unused[class] - allotted[class]
+end
+headroom = math.min(headroom, room)
+left = left - headroom
+
+-- Headroom goes first to where tenants with nothing in flight are waiting.
+local claimed = math.min(headroom, all.empty_handed)
+local my_headroom = rounded(function(sum)
+  return claimed * sum.empty_handed / math.max(all.empty_handed, 1) + (headroom - claimed) * sum.current / all.current
+end, FIXED)
+
+-- The rest, by strict priority. Lower classes keep the share that promotion would give them.
+
+local function need(class) return all[class].demand - allotted[class] end
+for class = TOP_CLASS, 1, -1 do
+  local below, rivals = 0, 0
+  for lower = 1, class - 1 do
+    if need(lower) > 0 then below, rivals = below + need(lower), rivals + 1 end
+  end
+  local slots = math.min(need(class), left - math.min(below, ceiling * promotion_share, left * rivals / (rivals + 1)))
+  allotted[class], left = allotted[class] + slots, left - slots
+end
+
+-- A class's level is the slots per weight at which they run out. Replicas split their demand at the last
+-- level that they heard, so this is one step of Newton's method. It is negative if there are enough.
+local levels, scales, demand = {}, {}, 0
+for class = 1, TOP_CLASS do
+  local sum, slots, level = all[class], allotted[class], -1
+  if sum.demand > slots + 1e-9 then
+    level = slots / sum.weight
+    if sum.unmet_weight > 0 then level = math.max(level, (slots - sum.met) / sum.unmet_weight) end
+    scales[class] = slots / math.max(sum.met + level * sum.unmet_weight, 1e-9)
+  end
+  levels[class], demand = level, demand + sum.demand
+end
+local function due(sum, class)
+  if levels[class] < 0 then return sum[class].demand end
+  return (sum[class].met + levels[class] * sum[class].unmet_weight) * scales[class]
+end
+
+-- Half of what nobody needs follows demand. A quarter stays unleased, so that a burst gets it in one exchange.
+local by_demand = demand > 0 and left / 2 or 0
+local equally = left - by_demand - (all.replicas > 1 and left / 4 or 0)
+local target = my_headroom + rounded(function(sum)
+  local slots = standby(sum) + equally * sum.replicas / all.replicas
+  for class = 1, TOP_CLASS do slots = slots + due(sum, class) + by_demand * sum[class].demand / math.max(demand, 1e-9) end
+  return slots
+end, SHIFTING)
+local my_reserved = {}
+for class = 1, TOP_CLASS do
+  local free = rounded(function(sum) return unused[class] * sum.current / all.current end, FIXED)
+  local used = rounded(function(sum) return reserved[class] * due(sum, class) / math.max(allotted[class], 1e-9) end, SHIFTING)
+  target, my_reserved[class] = target + free, free + used
+end
+
+-- The lease.
+
 local kept = last and last[GRANTED] or 0
-if now < warm_until then
+if now < mine[WARM_UNTIL] then
   -- What it has in use stands for the lease that may have been lost.
   target, kept = math.min(target, math.max(using, fallback)), math.max(kept, using)
 end
@@ -80,13 +189,33 @@ mine[GRANTED] = math.min(target, math.max(ceiling - held_by_others, kept))
 -- A slot that is taken away stays held until the replica reports that it has let go of it.
 mine[HELD] = math.max(mine[GRANTED], using)
 
--- Each tenant's total is the sum of the reports. If any key has been evicted, both start again.
+-- Rates. A bucket's score is the time at which it will be full.
+
+local missing = {}
+if #buckets > 0 then
+  local scores, changes, latest = redis.call('ZMSCORE', buckets_key, unpack(buckets)), {}, now
+  for i, use in ipairs(uses) do
+    local score = tonumber(scores[i])
+    -- For a bucket that is not on record, what the replica knows is the best that there is.
+    score = math.max(math.max(score or 0, now - use.age) + use.taken, score and 0 or now + use.missing)
+    changes[2 * i - 1], changes[2 * i], missing[i] = score, buckets[i], tostring(score - now)
+    latest = math.max(latest, score)
+  end
+  redis.call('ZREMRANGEBYSCORE', buckets_key, '-inf', now - lifetime)
+  redis.call('ZADD', buckets_key, unpack(changes))
+  local expires_in = string.format('%d', math.min(latest - now + lifetime + 1, 2 ^ 45))
+  for _, condition in ipairs({ 'NX', 'GT' }) do redis.call('PEXPIRE', buckets_key, expires_in, condition) end
+end
+
+-- Each name's total is the sum of the reports. If any key has been evicted, both start again.
+
 if redis.call('EXISTS', leases_key, reports_key, demands_key) < 3 then
   redis.call('DEL', reports_key, demands_key)
 end
 
--- Replaces a replica's report in the totals, and returns the new totals of the names in it.
-local function replace_report(replica, new_names, new_demands)
+-- Replaces a replica's report in the totals, and returns the new totals of the names in it. A claim under
+-- a cap is cut to what other replicas leave, but never below what is in flight.
+local function replace_report(replica, new_names, new_demands, new_caps)
   local listed, changes = {}, {}
   local function change(some_names, some_demands, sign)
     for i, name in ipairs(some_names) do
@@ -104,10 +233,13 @@ local function replace_report(replica, new_names, new_demands)
 
   local totals, set, unset = redis.call('HMGET', demands_key, unpack(listed)), {}, {}
   for i, name in ipairs(listed) do
-    totals[i] = (tonumber(totals[i]) or 0) + changes[name]
+    local total, limit = (tonumber(totals[i]) or 0) + changes[name], new_caps[i]
+    local cut = limit and math.max(0, math.min(total - limit.cap, new_demands[i] - limit.in_flight)) or 0
+    if cut > 0 then new_demands[i] = new_demands[i] - cut end
+    totals[i] = total - cut
     if totals[i] <= 0 then
       unset[#unset + 1] = name
-    elseif changes[name] ~= 0 then
+    elseif changes[name] ~= cut then
       set[#set + 1], set[#set + 2] = name, totals[i]
     end
   end
@@ -123,9 +255,17 @@ end
 
 redis.call('HSET', leases_key, id, cmsgpack.pack(mine))
 for _, replica in ipairs(lapsed) do
-  replace_report(replica, {}, {})
+  replace_report(replica, {}, {}, {})
   if replica ~= id then redis.call('HDEL', leases_key, replica) end
 end
-local totals = replace_report(id, names, demands)
-for _, key in ipairs(KEYS) do redis.call('PEXPIRE', key, last_expiry - now) end
-return { mine[GRANTED], replicas, ceiling, tostring(level), totals }
+local totals, claims = replace_report(id, names, demands, caps), {}
+for i = 1, #names do
+  if caps[i] then claims[#claims + 1] = demands[i] end
+end
+if lifetime == 0 then redis.call('HDEL', leases_key, id) end
+for i = 1, 3 do redis.call('PEXPIRE', KEYS[i], last_expiry - now) end
+
+-- A reply loses the fraction of a number.
+for class = 1, TOP_CLASS do levels[class] = tostring(levels[class]) end
+local price = tostring(math.exp(all.log_prices / math.max(all.prices, 1)))
+return { mine[GRANTED], target, all.replicas, ceiling, my_headroom, my_reserved, levels, price, totals, claims, missing }

@@ -82,6 +82,10 @@ impl Estimate {
 
     /// The provisional cost of its input and its expected output.
     pub fn cost(&self) -> u64 {
-        self.prices.cost(Tokens { input: self.input.tokens, cached: 0, output: self.output.expected })
+        self.prices.cost(Tokens {
+            input: self.input.tokens,
+            cached: 0,
+            output: self.output.expected,
+        })
     }
 }

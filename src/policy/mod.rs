@@ -80,6 +80,12 @@ impl Policy {
     pub fn auto() -> PolicyBuilder {
         PolicyBuilder { settings: PartitionPolicy::auto().settings, ..PolicyBuilder::default() }
     }
+
+    /// The [fallback](PartitionPolicy::fallback) of a partition, or `None` if the policy does not declare
+    /// it. With this, a new policy can be checked before it is put in force.
+    pub fn fallback(&self, partition: impl AsRef<str>) -> Option<Fallback> {
+        self.rules.partitions.get(&Name::new(partition.as_ref())).map(|limits| limits.fallback)
+    }
 }
 
 impl fmt::Debug for Policy {

@@ -126,6 +126,10 @@ impl Clock {
         }
     }
 
+    pub(super) fn last_arrival(&self) -> Option<Time> {
+        Some(self.last_arrival).filter(|&at| at > Time::ZERO)
+    }
+
     /// The time of an arrival, made later than any other's. It thereby gives the order of arrivals,
     /// and tells apart requests that reuse an index.
     #[inline]

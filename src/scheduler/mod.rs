@@ -31,8 +31,8 @@ pub(crate) use self::backlogs::{BacklogId, CallId, ClaimRef, ClaimResult};
 use self::backlogs::{Backlogs, Change, Order, ReadyId};
 use self::clock::Clock;
 pub(crate) use self::clock::{Time, Wait};
+pub(crate) use self::config::{CapShares, Throttle, WeightFactors};
 use self::config::{Config, Resolved, TenantConfig};
-pub(crate) use self::config::{Throttle, WeightFactors};
 use self::dispatch::{Choice, Dispatch, Preemption};
 pub(crate) use self::event::{CeilingChange, Claim, Event, Events, Kind, Labels, Warning};
 pub(crate) use self::ids::RequestId;
@@ -42,6 +42,7 @@ use self::queue::{Allotment, Exposure, NewEntry, Queue, TenantFlows};
 #[cfg(feature = "http")]
 pub(crate) use self::rates::Quota;
 use self::rates::{Demand, LONGEST_PAUSE, Rates, Refusal};
+pub(crate) use self::rates::{Peers, RateUse};
 pub(crate) use self::report::{GroupReport, Occupancy, TenantReport};
 use self::report::{ShedDemand, describe};
 use self::requests::{
@@ -49,8 +50,10 @@ use self::requests::{
 };
 pub(crate) use self::requests::{Dismissal, Holder, Outcome, RequestRef};
 use self::retry::{Backlog, RetryAdvice};
-pub(crate) use self::slots::Turn;
 use self::slots::{Access, Eligibility, Fit, Holding, Slots};
+pub(crate) use self::slots::{SpareSlots, Turn};
+#[cfg(feature = "fleet-no-provider")]
+pub(crate) use self::stats::Consumption;
 pub(crate) use self::stats::Setbacks;
 use self::stats::{FrequentTenants, Observations};
 use self::store::NameHash;
@@ -419,10 +422,18 @@ impl Scheduler {
             .map(|id| (id, ahead(id)))
             .map_or(now, |(id, ahead)| self.rates.tenant_ready_at(id, ahead, ticket.cost, now));
         let shared = self.rates.partition_ready_at(ticket.cost, now);
-        let is_tenants = own > now || tenant.is_some_and(|id| self.tenants[id].is_over_rate);
+        let timeout = self.config.timeout(ticket, lane.class());
+        let may_delay = may_wait
+            && self.limits().queue_budget > 0
+            && self.rates.longest_predicted_delay().is_some_and(|delay| delay < timeout);
+        let mut is_delayed =
+            |owner| may_delay && self.rates.expected_at(owner, ticket.cost, now) > now;
+        let is_tenants = own > now
+            || tenant.is_some_and(|id| self.tenants[id].is_over_rate || is_delayed(Some(id)));
         // Requests that are waiting for the partition's tokens come first.
         if !is_tenants
             && shared <= now
+            && !is_delayed(None)
             && !(self.rates.held_until().is_some() && self.queue.is_contended())
         {
             return Ok(false);
@@ -430,11 +441,7 @@ impl Scheduler {
         out.push(Kind::OverRate { is_tenants }, self.labels(config, *lane));
         let wait = own.max(shared).since(now);
         let will_wait = may_wait && !(config.rejects_over_rate && own > now);
-        if will_wait && wait <= self.config.timeout(ticket, lane.class()) {
-            Ok(true)
-        } else {
-            Err(wait)
-        }
+        if will_wait && wait <= timeout { Ok(true) } else { Err(wait) }
     }
 
     /// What the tenant has waiting that would take its tokens before a new request. The cost is an average.
@@ -718,7 +725,7 @@ impl Scheduler {
         out.push(Kind::Rejected { from: Claim::Nothing, reason }, self.labels(config, lane));
         self.rejections.count(hash, &ticket.tenant, self.clock.period());
         if reason == Reason::QueueFull {
-            self.shed.count(&ticket.tenant, || {
+            self.shed.count(&ticket.tenant, lane.class(), || {
                 let group = self.config.group(ticket, config).map(|group| group.name);
                 describe(&ticket.tenant, config, group.as_ref(), &self.config)
             });
@@ -820,7 +827,10 @@ impl Scheduler {
                 self.wide.release(id, &mut self.slots);
                 return Some(true);
             }
-            let ready_at = self.rates.partition_ready_at(cost, now);
+            let ready_at = self
+                .rates
+                .partition_ready_at(cost, now)
+                .max(self.rates.expected_at(None, cost, now));
             if ready_at > now {
                 self.rates.hold_until(Some(ready_at));
                 return Some(false);
@@ -1071,7 +1081,7 @@ impl Scheduler {
 
     /// Rejects a request that has not begun to run.
     fn reject(&mut self, id: RequestId, reason: Reason, out: &mut Events) {
-        let Request { tenant, entry, is_standing, .. } = self.requests[id];
+        let Request { tenant, lane, entry, is_standing, .. } = self.requests[id];
         if is_standing {
             return self.park(id, out);
         }
@@ -1079,7 +1089,7 @@ impl Scheduler {
         self.rejections.count(self.tenants.hash(name), name, self.clock.period());
         if matches!(reason, Reason::TimedOut | Reason::QueueFull) {
             let group = entry.and_then(|entry| self.queue.group_of(entry));
-            self.shed.count(name, || describe(name, config, group, &self.config));
+            self.shed.count(name, lane.class(), || describe(name, config, group, &self.config));
         }
         if let Some(from) = self.withdraw(id, out) {
             self.dismiss(id, reason, Kind::Rejected { from, reason }, out);
@@ -1526,6 +1536,51 @@ impl Scheduler {
         }
     }
 
+    /// It takes time in proportion to the names listed.
+    pub(crate) fn set_cap_shares(&mut self, new: &CapShares, out: &mut Events) {
+        let old = self.config.set_cap_shares(new.clone());
+        for name in old.tenants.keys().chain(new.tenants.keys()) {
+            self.tenants.get(name).into_iter().for_each(|id| self.refresh_tenant(id, out));
+        }
+        self.dispatch(out);
+    }
+
+    /// It applies with the next ceiling.
+    pub(crate) fn set_spare_share(&mut self, share: Option<SpareSlots>) {
+        self.slots.set_spare_share(share);
+    }
+
+    /// While there are peers, the use of each rate is kept for `take_rate_use`.
+    pub(crate) fn set_peers(&mut self, peers: Option<Peers>) {
+        self.rates.set_peers(peers);
+    }
+
+    /// How much some more tenants' rates need an exchange with the peers, or `None` after the last.
+    pub(crate) fn rate_urgency_step(&mut self, cursor: &mut Cursor) -> Option<Vec<(Name, f64)>> {
+        let tenants = self.tenants.scan(cursor, 2 * BATCH).filter(|_| self.rates.is_in_use())?;
+        let urgency = |id| {
+            let urgency = self.rates.urgency(Some(id), self.clock.now())?;
+            Some((self.tenants[id].name.clone(), urgency))
+        };
+        Some(tenants.into_iter().filter_map(urgency).collect())
+    }
+
+    /// What a tenant, or else the partition, has taken since the last call.
+    pub(crate) fn take_rate_use(&mut self, tenant: Option<&Name>) -> Option<RateUse> {
+        let owner = tenant.map_or(Some(None), |name| self.tenants.get(name).map(Some))?;
+        self.rates.urgency(owner, self.clock.now())?;
+        self.rates.take_use(owner, self.clock.now())
+    }
+
+    /// Takes in the peers' answer to `take_rate_use`. Follow it with `resume`.
+    pub(crate) fn learn_rate_use(&mut self, tenant: Option<&Name>, answer: &RateUse) {
+        let Some(owner) = tenant.map_or(Some(None), |name| self.tenants.get(name).map(Some)) else {
+            return;
+        };
+        self.rates.learn(owner, answer, self.clock.now());
+        owner.into_iter().for_each(|id| _ = self.review_rates(id, None));
+    }
+
     /// Sets or lifts a tenant's override, and returns how many requests the tenant has waiting. Follow
     /// it with `evict_step` if those are to go, and then with `resume`.
     pub(crate) fn set_override(
@@ -1649,6 +1704,15 @@ impl Scheduler {
         self.config.rules()
     }
 
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed
+    }
+
+    /// The time since a request was last let in or queued, if one ever was.
+    pub(crate) fn quiet_for(&self) -> Option<Duration> {
+        self.clock.last_arrival().map(|at| self.clock.now().since(at))
+    }
+
     pub(crate) fn ceiling(&self) -> usize {
         self.slots.ceiling()
     }
@@ -1750,7 +1814,14 @@ impl Scheduler {
         let reports = tenants.filter(|tenant| with_idle || !tenant.is_idle()).map(|tenant| {
             let (mut usage, group) = (tenant.usage, self.queue.newest_group(&tenant.flows));
             usage.update(&self.clock);
+            let (cost, count) = match tenant.in_flight {
+                0 => (tenant.queued_cost, tenant.queued),
+                slots => (usage.load(), slots),
+            };
             TenantReport {
+                classes: self.queue.classes(&tenant.flows),
+                is_over_rate: tenant.is_over_rate,
+                mean_cost: (cost > 0).then(|| cost as f64 / f64::from(count)),
                 in_flight: tenant.in_flight as usize,
                 queued: tenant.places() as usize,
                 // A ready tenant's demand is unknown, so it asks for twice what it has.

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use super::config::{Config, TenantConfig};
+use super::stats::Consumption;
 use crate::name::{Name, NameMap};
+use crate::ticket::{Class, PerClass};
 
 /// The slots that are held, and the requests that wait.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -13,18 +15,24 @@ pub(crate) struct Occupancy {
 }
 
 /// One tenant, as a snapshot or a controller needs it.
+#[cfg_attr(not(feature = "fleet-no-provider"), allow(dead_code))]
 pub(crate) struct TenantReport {
     pub(crate) name: Name,
     pub(crate) in_flight: usize,
     pub(crate) queued: usize,
     /// The requests that were shed or timed out since the last report, if those are counted.
     pub(crate) shed: usize,
-    /// The most slots that it may hold.
-    pub(super) cap: usize,
+    /// The requests that run, and those that wait or were shed.
+    pub(crate) classes: PerClass<Occupancy>,
+    /// The most slots that it may hold, here and wherever else its cap counts.
+    pub(crate) cap: u32,
+    pub(crate) is_over_rate: bool,
+    /// The mean cost on the tickets of its requests, if it has any.
+    pub(crate) mean_cost: Option<f64>,
     pub(crate) weight: f64,
     /// The group of its newest flow.
     pub(crate) group: Option<GroupReport>,
-    pub(crate) usage: f64,
+    pub(crate) usage: Consumption,
     pub(crate) mean_wait: Duration,
 }
 
@@ -37,7 +45,7 @@ impl TenantReport {
     /// The slots that the tenant could use now. Its queue is better evidence than its shed requests.
     pub(crate) fn usable(&self) -> usize {
         let unserved = if self.queued > 0 { self.queued } else { self.shed };
-        (self.in_flight + unserved).min(self.cap).max(self.in_flight)
+        (self.in_flight + unserved).min(self.cap as usize).max(self.in_flight)
     }
 
     /// The report of a tenant that is known only by its rejections.
@@ -47,10 +55,13 @@ impl TenantReport {
             in_flight: 0,
             queued: 0,
             shed: 0,
-            cap: usize::MAX,
+            classes: PerClass::default(),
+            cap: u32::MAX,
+            is_over_rate: false,
+            mean_cost: None,
             weight: 1.0,
             group: None,
-            usage: 0.0,
+            usage: Consumption::default(),
             mean_wait: Duration::ZERO,
         }
     }
@@ -67,7 +78,7 @@ pub(super) fn describe(
         name: name.clone(),
         weight: config.group_weight(name, None).get(),
     });
-    let (weight, cap) = (tenant.weight().get(), tenant.max_in_flight as usize);
+    let (weight, cap) = (tenant.weight().get(), config.whole_cap(name, tenant));
     TenantReport { weight, group, cap, ..TenantReport::absent(name.clone()) }
 }
 
@@ -79,12 +90,19 @@ pub(super) struct ShedDemand(Option<NameMap<TenantReport>>);
 impl ShedDemand {
     const MAX_TENANTS: usize = 256;
 
-    pub(super) fn count(&mut self, tenant: &Name, describe: impl FnOnce() -> TenantReport) {
+    pub(super) fn count(
+        &mut self,
+        tenant: &Name,
+        class: Class,
+        describe: impl FnOnce() -> TenantReport,
+    ) {
         let Some(tenants) = &mut self.0 else { return };
+        if tenants.len() < Self::MAX_TENANTS && !tenants.contains_key(tenant) {
+            tenants.insert(tenant.clone(), describe());
+        }
         if let Some(report) = tenants.get_mut(tenant) {
             report.shed += 1;
-        } else if tenants.len() < Self::MAX_TENANTS {
-            tenants.insert(tenant.clone(), TenantReport { shed: 1, ..describe() });
+            report.classes[class].queued += 1;
         }
     }
 

@@ -55,6 +55,33 @@ pub(super) enum Fit {
     TooFewFree,
 }
 
+/// The slots that are kept for some requests only.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct SpareSlots {
+    pub(crate) headroom: usize,
+    pub(crate) reserved: PerClass<usize>,
+}
+
+impl SpareSlots {
+    /// What the policy keeps under a ceiling.
+    pub(crate) fn of(limits: &Limits, ceiling: usize) -> Self {
+        let by_share =
+            |class| (ceiling as f64 * limits.reserved_share[class] * ROUNDING_MARGIN) as usize;
+        let reserved = PerClass::from_fn(|class| limits.reserved_slots[class].max(by_share(class)));
+        Self { headroom: limits.headroom, reserved }.within(ceiling)
+    }
+
+    /// Higher classes come first, and one slot stays open to all.
+    fn within(mut self, ceiling: usize) -> Self {
+        let mut left = ceiling.saturating_sub(1);
+        for class in Class::ALL.into_iter().rev() {
+            self.reserved[class] = self.reserved[class].min(left);
+            left -= self.reserved[class];
+        }
+        self
+    }
+}
+
 /// The class of the wide request that free slots are kept for.
 #[derive(Clone, Copy)]
 struct Kept {
@@ -73,6 +100,10 @@ pub(super) struct Slots {
     has_claims: bool,
     kept: Option<Kept>,
     headroom: usize,
+    /// It does not follow `spare_share`, so that no tenant's eligibility changes with that.
+    policy_has_headroom: bool,
+    /// It takes the place of the policy's, where that is for several schedulers together.
+    spare_share: Option<SpareSlots>,
     observe: bool,
     /// Whether the ceiling is only an experiment on a backend that may be healthy.
     is_tentative: bool,
@@ -93,6 +124,8 @@ impl Slots {
             has_claims: false,
             kept: None,
             headroom: 0,
+            policy_has_headroom: false,
+            spare_share: None,
             observe: false,
             is_tentative: false,
             out_of_turn: 0,
@@ -109,10 +142,21 @@ impl Slots {
     /// as the ceiling moves.
     pub(super) fn configure(&mut self, limits: &Limits, ceiling: usize) {
         self.ceiling = ceiling.min(limits.capacity);
-        (self.headroom, self.observe) = (limits.headroom, limits.observe);
+        (self.policy_has_headroom, self.observe) = (limits.headroom > 0, limits.observe);
         self.promotion_share = limits.promotion_share * ROUNDING_MARGIN;
-        self.reserved = reservations(limits, self.ceiling);
+        SpareSlots { headroom: self.headroom, reserved: self.reserved } =
+            self.spare(limits, self.ceiling);
         self.has_claims = self.kept.is_some() || self.reserved != PerClass::default();
+    }
+
+    fn spare(&self, limits: &Limits, ceiling: usize) -> SpareSlots {
+        let Some(share) = self.spare_share else { return SpareSlots::of(limits, ceiling) };
+        SpareSlots { headroom: share.headroom.min(limits.headroom), ..share.within(ceiling) }
+    }
+
+    /// It applies with the next ceiling, or a slot that is being given up could be filled in between.
+    pub(super) fn set_spare_share(&mut self, share: Option<SpareSlots>) {
+        self.spare_share = share;
     }
 
     /// Closes free slots to all but the wide request of this class whose turn has come.
@@ -155,7 +199,7 @@ impl Slots {
         let mut ceiling = load;
         // A reserved share grows with the ceiling, so this takes a few rounds to settle.
         for _ in 0..64 {
-            let reserved = reservations(limits, ceiling);
+            let reserved = self.spare(limits, ceiling).reserved;
             let idle = Class::ALL.map(|class| reserved[class].saturating_sub(self.by_class[class]));
             match load.saturating_add(idle.iter().sum()) {
                 enough if enough <= ceiling => break,
@@ -240,7 +284,7 @@ impl Slots {
         match held {
             _ if self.observe => Eligibility::Ordinary,
             _ if held >= cap => Eligibility::Capped,
-            0 if self.headroom > 0 => Eligibility::EmptyHanded,
+            0 if self.policy_has_headroom => Eligibility::EmptyHanded,
             _ => Eligibility::Ordinary,
         }
     }
@@ -338,17 +382,6 @@ impl Slots {
         debug_assert_eq!(self.in_flight, self.by_class.0.iter().sum::<usize>());
         debug_assert!(self.promoted + self.out_of_turn <= self.in_flight);
     }
-}
-
-/// The slots that are reserved under a ceiling. Higher classes come first, and one slot stays open to all.
-fn reservations(limits: &Limits, ceiling: usize) -> PerClass<usize> {
-    let (mut reserved, mut left) = (PerClass::default(), ceiling.saturating_sub(1));
-    for class in Class::ALL.into_iter().rev() {
-        let by_share = (ceiling as f64 * limits.reserved_share[class] * ROUNDING_MARGIN) as usize;
-        reserved[class] = limits.reserved_slots[class].max(by_share).min(left);
-        left -= reserved[class];
-    }
-    reserved
 }
 
 #[cfg(test)]

@@ -48,3 +48,22 @@ impl FleetSeries {
         }
     }
 }
+
+#[derive(Default)]
+pub(crate) struct OverrideLog {
+    is_failing: bool,
+}
+
+impl OverrideLog {
+    pub(crate) fn exchanged(&mut self, error: Option<&dyn fmt::Display>) {
+        match (std::mem::replace(&mut self.is_failing, error.is_some()), error) {
+            (false, Some(error)) => {
+                tracing::warn!(target: TARGET, error = ?error.to_string(), "cannot share overrides with the fleet");
+            }
+            (true, None) => {
+                tracing::info!(target: TARGET, "sharing overrides with the fleet again")
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,5 +1,6 @@
 //! The controllers, against simulated backends, and the scraper.
 
+mod adapters;
 #[path = "../../examples/adaptive/bench.rs"]
 #[allow(dead_code, reason = "the tests leave out some limiters")]
 mod bench;

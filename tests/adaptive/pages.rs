@@ -1,7 +1,7 @@
 //! Reading each engine's page of metrics.
 
 use proptest::prelude::*;
-use tower_fair_admission::capacity::{EngineMetrics, EngineReport};
+use tower_fair_admission::capacity::{EngineController, EngineMetrics, EngineReport, Engines};
 
 use crate::support::for_all;
 
@@ -161,4 +161,50 @@ fn garbage_beside_a_good_page_changes_nothing_or_is_an_error() {
             );
         }
     });
+}
+
+#[test]
+fn vllm_is_read_under_ray_and_without_a_kv_figure_that_is_nan() {
+    let page = "ray_vllm:num_requests_running{a=\"b\"} 4\nray_vllm:num_requests_waiting 1\nray_vllm:gpu_cache_usage_perc NaN";
+    assert_eq!(read(page), Ok(report(4, 1)));
+    assert_eq!(
+        read(&page.replace("NaN", "0.5").replace(':', "_")),
+        Ok(report(4, 1).kv_cache_use(0.5))
+    );
+}
+
+#[test]
+fn an_older_triton_has_no_waiting_series_and_a_new_tgi_no_counts() {
+    let triton = r#"
+        nv_trt_llm_request_metrics{request_type="scheduled"} 30
+        nv_trt_llm_request_metrics{request_type="active"} 32
+    "#;
+    assert_eq!(read(triton), Ok(report(30, 2)));
+    assert_eq!(read("tgi_request_count 0"), Ok(report(0, 0)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_engines_way_of_counting_gives_its_right_ceiling() {
+    let vllm = r#"
+        vllm:num_requests_running 27
+        vllm:num_requests_waiting 146
+        vllm:num_requests_waiting_by_reason{reason="capacity"} 0
+        vllm:num_requests_waiting_by_reason{reason="deferred"} 146
+        vllm:kv_cache_usage_perc 0.2
+    "#;
+    let trtllm = "trtllm_num_requests_running 506\ntrtllm_num_scheduled_requests 32\ntrtllm_num_requests_waiting 0";
+    let rank = |rank| {
+        format!(
+            "sglang:num_running_reqs{{pp_rank=\"{rank}\"}} 16\nsglang:num_queue_reqs{{pp_rank=\"{rank}\"}} 9\n"
+        )
+    };
+    for (page, ceiling) in [(vllm, 201), (trtllm, 33), (&[0, 1, 2, 3].map(rank).concat(), 65)] {
+        let engines = Engines::new();
+        let admission = crate::controlled(EngineController::new(engines.clone()));
+        for _ in 0..20 {
+            engines.report("engine", read(page).unwrap());
+            tokio::time::sleep(crate::support::secs(0.5)).await;
+        }
+        assert_eq!(crate::decided(&admission).0, ceiling, "{page}");
+    }
 }

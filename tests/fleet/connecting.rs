@@ -1,14 +1,12 @@
-//! URLs, passwords, TLS and clusters.
-
-use std::process::Command;
+//! URLs, passwords, access lists and TLS.
 
 use tokio::sync::watch;
 use tower_fair_admission::fleet::{Fleet, FleetCeiling};
 use tower_fair_admission::{Admission, CapacityRevision, PartitionPolicy};
 
 use crate::server::{Server, free_port};
-use crate::support::{Log, eventually, policy};
-use crate::{CEILING, FALLBACK, LEASE, LEASES_KEY, Replica, command, leases_become};
+use crate::support::{Log, certificate, eventually, policy};
+use crate::{CEILING, FALLBACK, LEASE, Replica, command, leases_become};
 
 fn replica(fleet: &Fleet) -> [Replica; 1] {
     [Replica::of(fleet, policy(CEILING), FleetCeiling::new("api", CEILING), CEILING)]
@@ -81,18 +79,7 @@ async fn a_password_works_and_a_wrong_one_is_named_but_not_shown() {
 #[tokio::test]
 #[ignore = "needs redis-server and openssl"]
 async fn tls_works_and_an_unknown_certificate_is_refused() {
-    let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
-    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=test -keyout key -out cert \
-        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
-    assert!(
-        Command::new("openssl")
-            .args(request.split_whitespace())
-            .current_dir(&folder)
-            .output()
-            .unwrap()
-            .status
-            .success()
-    );
+    let (folder, port) = (certificate(), free_port());
     let path = folder.path().display();
     let settings = format!(
         "--tls-port {port} --tls-cert-file {path}/cert --tls-key-file {path}/key --tls-auth-clients no --requirepass secret"
@@ -110,20 +97,37 @@ async fn tls_works_and_an_unknown_certificate_is_refused() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn in_a_cluster_any_node_will_do() {
-    let buses = [free_port(), free_port()];
-    let [owner, other] = buses.map(|bus| {
-        Server::start(free_port(), &format!("--cluster-enabled yes --cluster-port {bus}")).unwrap()
-    });
-    command::<()>(&owner, &["CLUSTER", "ADDSLOTSRANGE", "0", "16383"]);
-    command::<()>(
-        &other,
-        &["CLUSTER", "MEET", "127.0.0.1", &owner.port.to_string(), &buses[0].to_string()],
-    );
-    let is_up = |node| command::<String>(node, &["CLUSTER", "INFO"]).contains("cluster_state:ok");
-    eventually("the cluster forms", || is_up(&owner) && is_up(&other)).await;
+async fn the_check_fails_wherever_leases_would_and_says_why() {
+    let server = crate::server();
+    let error = async |fleet: Result<Fleet, _>| {
+        fleet.unwrap().check().await.err().map(|error| error.to_string())
+    };
+    let commands =
+        "+evalsha +script|load +time +exists +del +pexpire +hget +hmget +hgetall +hset +hdel";
+    for (rules, cause) in [
+        (format!("~fair-admission:* {commands}"), None),
+        (format!("~other:* {commands}"), Some("must allow the keys `fair-admission:*`")),
+        (format!("%R~fair-admission:* {commands}"), Some("must allow the keys `fair-admission:*`")),
+        (format!("~fair-admission:* {commands} -hmget"), Some("can't run this command")),
+    ] {
+        let words = ["ACL", "SETUSER", "fleet", "reset", "on", ">secret"]
+            .into_iter()
+            .chain(rules.split(' '));
+        command::<()>(&server, &words.collect::<Vec<_>>());
+        let error = error(Fleet::new(server.url().replace("//", "//fleet:secret@"), "test")).await;
+        assert_eq!(error.is_some(), cause.is_some(), "{rules}: {error:?}");
+        let (error, cause) = (error.unwrap_or_default(), cause.unwrap_or_default());
+        assert!(error.contains(cause) || error.contains("'hmget'"), "{error}");
+    }
+    eventually("nothing is left", || command::<usize>(&server, &["DBSIZE"]) == 0).await;
 
-    let replicas = [Replica::new(&owner).busy("a"), Replica::new(&other).busy("b")];
-    leases_become(&replicas, 2 * LEASE, &[15, 15]).await;
-    assert_eq!(command::<usize>(&owner, &["HLEN", LEASES_KEY]), 2);
+    let follower =
+        Server::start(free_port(), &format!("--replicaof 127.0.0.1 {}", server.port)).unwrap();
+    assert!(error(Fleet::new(follower.url(), "test")).await.unwrap().contains("read-only replica"));
+    assert!(
+        error(Fleet::with_seeds([server.url(), follower.url()], "test"))
+            .await
+            .unwrap()
+            .contains("need a cluster")
+    );
 }

@@ -153,3 +153,22 @@ async fn a_report_that_was_overtaken_changes_nothing() {
     assert!(report(1, 0).unwrap_err().to_string().contains("a later report"));
     assert_eq!(command::<Vec<u8>>(&server, &["HGET", "a", "id"]), stored);
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_replica_that_is_closed_gives_its_lease_back_once_it_has_drained() {
+    let server = server();
+    let mut replicas = [Replica::new(&server).busy("stays"), Replica::new(&server)];
+    let running: Vec<_> =
+        (0..10).map(|_| replicas[1].admission.adopt(Ticket::new("leaves"))).collect();
+    let start = Instant::now();
+    replicas[1].admission.close();
+    eventually("the other has the rest", || start.elapsed() > LEASE && replicas[0].lease() == 20)
+        .await;
+    assert!(replicas[1].tasks.try_join_next().is_none());
+
+    drop(running);
+    replicas[1].tasks.join_next().await.unwrap().unwrap();
+    assert_eq!(command::<usize>(&server, &["HLEN", LEASES_KEY]), 1);
+    leases_become(&replicas, LEASE / 3, &[30, 0]).await;
+}

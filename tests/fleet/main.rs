@@ -6,11 +6,14 @@
 mod connecting;
 mod leases;
 mod outages;
+mod policy;
 #[path = "../../examples/fleet/server.rs"]
 mod server;
 mod shares;
 #[path = "../support/mod.rs"]
 mod support;
+mod topologies;
+mod upgrade;
 
 use std::collections::HashMap;
 use std::time::Duration;

@@ -1,73 +1,19 @@
 //! The gateway example over real sockets.
 
-use std::net::SocketAddr;
-
 use axum::{Router, body::Body, extract::Request, routing::post};
-use http::Response;
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
-use hyper_util::client::legacy::Client;
-use hyper_util::rt::TokioExecutor;
 use serde_json::{Value, json};
-use tower_fair_admission::{Admission, Policy};
 
 use crate::client::{get, listen, text};
 use crate::config::Config;
-use crate::support::{Metrics, counts, eventually, metric_sum, secs};
-use crate::{error_of, gateway, simulated};
-
-const POLICY: &str = include_str!("../../examples/llm_gateway/policy.toml");
-
-struct Running {
-    admission: Admission,
-    api: SocketAddr,
-    admin: SocketAddr,
-    metrics: Metrics,
-}
-
-async fn serve(app: Router) -> SocketAddr {
-    let (listener, address) = listen().await;
-    tokio::spawn(axum::serve(listener, app).into_future());
-    address
-}
-
-async fn engine() -> SocketAddr {
-    let (listener, address) = listen().await;
-    tokio::spawn(simulated::serve(listener));
-    address
-}
-
-async fn start(replicas: &[SocketAddr], settings: &str) -> Running {
-    let replicas: Vec<_> = replicas.iter().map(|address| format!("http://{address}/")).collect();
-    let config = format!(
-        "keys = {{ sk-a = 'a', sk-b = 'b' }}\n[partition.small]\nmodels = ['m']\nreplicas = {replicas:?}\n{settings}"
-    );
-    let (metrics, policy) = (Metrics::install(), Policy::from_toml(POLICY).unwrap());
-    let gateway =
-        gateway::start(&Config::parse(&config).unwrap(), policy, metrics.handle.clone()).unwrap();
-    Running {
-        admission: gateway.admission,
-        api: serve(gateway.api).await,
-        admin: serve(gateway.admin).await,
-        metrics,
-    }
-}
-
-async fn ask(api: SocketAddr, key: &str, body: Value) -> Response<Incoming> {
-    let request = Request::post(format!("http://{api}/v1/chat/completions"))
-        .header("authorization", format!("Bearer {key}"))
-        .header("content-type", "application/json");
-    let client = Client::builder(TokioExecutor::new()).build_http();
-    client.request(request.body(Body::from(body.to_string())).unwrap()).await.unwrap()
-}
-
-fn long_stream() -> Value {
-    json!({ "model": "m", "stream": true, "max_tokens": 4000 })
-}
+use crate::error_of;
+use crate::gateway::{Gateway, ask, engine, long_stream, serve};
+use crate::support::{Metrics, counts, eventually, secs};
 
 #[tokio::test]
 async fn it_authenticates_proxies_and_charges_what_was_used() {
-    let gateway = start(&[engine().await], "").await;
+    let metrics = Metrics::install();
+    let gateway = Gateway::start(&[engine().await], "").await;
     assert_eq!(error_of(ask(gateway.api, "sk-c", long_stream()).await).await.1, "invalid_api_key");
     assert_eq!(
         error_of(ask(gateway.api, "sk-a", json!({ "model": "x" })).await).await.1,
@@ -82,20 +28,18 @@ async fn it_authenticates_proxies_and_charges_what_was_used() {
     .await;
     let used =
         serde_json::from_str::<Value>(&answer).unwrap()["usage"]["total_tokens"].as_f64().unwrap();
-    let exported = text(get(gateway.admin, "/metrics", None).await).await;
-    assert_eq!(metric_sum(&exported, "settled_cost_total", &[]), used);
-    assert!(text(get(gateway.admin, "/?format=json", None).await).await.contains(r#""name":"a""#));
+    assert_eq!(metrics.sum("settled_cost_total", &[]), used);
 
     let mut stream = ask(gateway.api, "sk-a", long_stream()).await;
     stream.frame().await.unwrap().unwrap();
     drop(stream);
     eventually("the hang-up is seen", || counts(&gateway.admission) == (0, 0)).await;
-    assert!((12.0..2000.0).contains(&(gateway.metrics.sum("settled_cost_total", &[]) - used)));
+    assert!((12.0..2000.0).contains(&(metrics.sum("settled_cost_total", &[]) - used)));
 }
 
 #[tokio::test]
 async fn the_ceiling_follows_the_engine_and_a_quiet_key_goes_ahead_of_a_flood() {
-    let gateway = start(&[engine().await], "").await;
+    let gateway = Gateway::start(&[engine().await], "").await;
     let (api, admission) = (gateway.api, &gateway.admission);
     let ceiling = || admission.snapshot().partitions()[0].ceiling();
     eventually("the engine is scraped", || ceiling() < 32).await;
@@ -126,27 +70,29 @@ async fn the_ceiling_follows_the_engine_and_a_quiet_key_goes_ahead_of_a_flood() 
 
 #[tokio::test]
 async fn an_upstream_that_is_down_gives_502_and_a_refund_unless_another_is_up() {
+    let metrics = Metrics::install();
     let (_, down) = listen().await;
-    let gateway = start(&[down], "").await;
+    let gateway = Gateway::start(&[down], "").await;
     assert_eq!(error_of(ask(gateway.api, "sk-a", long_stream()).await).await.0, 502);
     assert_eq!(
-        ["refunds_total", "settled_cost_total"].map(|name| gateway.metrics.sum(name, &[])),
+        ["refunds_total", "settled_cost_total"].map(|name| metrics.sum(name, &[])),
         [1.0, 0.0]
     );
 
     let loading =
         serve(Router::new().fallback(async || http::StatusCode::SERVICE_UNAVAILABLE)).await;
-    let gateway = start(&[down, loading, engine().await], "").await;
+    let gateway = Gateway::start(&[down, loading, engine().await], "").await;
     assert_eq!(ask(gateway.api, "sk-a", long_stream()).await.status(), 200);
 }
 
 #[tokio::test]
 async fn the_last_line_check_answers_429_and_refunds() {
-    let gateway = start(&[engine().await], "max_requests_per_replica = 1").await;
+    let metrics = Metrics::install();
+    let gateway = Gateway::start(&[engine().await], "max_requests_per_replica = 1").await;
     let _running = ask(gateway.api, "sk-a", long_stream()).await;
     let (status, code, _) = error_of(ask(gateway.api, "sk-b", long_stream()).await).await;
     assert_eq!((status, code.as_str()), (429, "upstream_full"));
-    assert_eq!(gateway.metrics.sum("refunds_total", &[]), 1.0);
+    assert_eq!(metrics.sum("refunds_total", &[]), 1.0);
 }
 
 #[tokio::test]
@@ -154,7 +100,8 @@ async fn a_client_that_stops_reading_gives_up_its_room_at_the_engine() {
     let endless =
         async || Body::from_stream(futures::stream::repeat(Ok::<_, String>(" ".repeat(1 << 16))));
     let engine = serve(Router::new().route("/v1/chat/completions", post(endless))).await;
-    let gateway = start(&[engine], "max_requests_per_replica = 1\nstall_seconds = 1").await;
+    let gateway =
+        Gateway::start(&[engine], "max_requests_per_replica = 1\nstall_seconds = 1").await;
     let unread = ask(gateway.api, "sk-a", long_stream()).await;
     let served = async {
         while ask(gateway.api, "sk-b", long_stream()).await.status() != 200 {
@@ -173,23 +120,16 @@ async fn the_engine_gets_the_body_unchanged_and_never_the_clients_key() {
         request.into_body().collect().await.unwrap().to_bytes()
     };
     let engine = serve(Router::new().route("/v1/chat/completions", post(echo))).await;
-    let gateway = start(&[engine], "api_key = 'engine-key'").await;
+    let gateway = Gateway::start(&[engine], "api_key = 'engine-key'").await;
     let body = json!({ "model": "m", "prompt": "é".repeat(3 << 20) });
     let (sent, received) = (body.to_string(), text(ask(gateway.api, "sk-a", body).await).await);
     assert!(sent == received);
 }
 
-#[tokio::test]
-async fn a_changed_policy_file_is_put_in_force() {
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("gateway.toml");
-    std::fs::write(&file, include_str!("../../examples/llm_gateway/gateway.toml")).unwrap();
-    let (config, gateway) = (Config::load(&file).unwrap(), start(&[engine().await], "").await);
+#[test]
+fn the_sample_file_listens_on_loopback_only() {
+    let config = Config::parse(include_str!("../../examples/llm_gateway/gateway.toml")).unwrap();
     assert!(config.listen.ip().is_loopback() && config.admin_listen.ip().is_loopback());
-    gateway::reload_on_change(gateway.admission.clone(), config.policy);
-    std::fs::write(folder.path().join("policy.toml"), POLICY.replace("32", "7")).unwrap();
-    eventually("it is reloaded", || gateway.admission.snapshot().partitions()[0].capacity() == 7)
-        .await;
 }
 
 #[test]
@@ -219,8 +159,8 @@ fn a_bad_gateway_file_is_named_by_its_cause_and_no_key_is_shown() {
 }
 
 #[tokio::test]
-#[ignore = "needs python3 with the openai package"]
-async fn openais_python_client_works_through_it() {
+#[ignore = "needs python3 with the packages openai and anthropic"]
+async fn the_official_python_clients_work_through_it() {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/check_llm_gateway.py");
     let output = crate::support::outside_cargo("python3")
         .args([script, &format!("http://{}", engine().await), "--seconds=0", "--profile=dev"])
@@ -229,5 +169,5 @@ async fn openais_python_client_works_through_it() {
         .expect("python3 is not installed");
     let (report, log) =
         (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    assert!(output.status.success() && report.matches("ok ").count() == 4, "{report}{log}");
+    assert!(output.status.success() && report.matches("ok ").count() == 5, "{report}{log}");
 }

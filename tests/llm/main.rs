@@ -1,20 +1,46 @@
 //! The LLM layers, and the gateway example before a simulated engine.
 
+#![allow(dead_code, reason = "the gateway's `main` is left out")]
+
+mod bad_replicas;
+mod charges;
 #[path = "../support/client.rs"]
 mod client;
-#[path = "../../examples/llm_gateway/config.rs"]
-mod config;
 mod end_to_end;
 mod estimate;
-#[path = "../../examples/llm_gateway/gateway.rs"]
 mod gateway;
+mod gateway_process;
+mod gateway_routes;
 mod metering;
-#[path = "../../examples/llm_gateway/simulated.rs"]
-mod simulated;
+#[path = "../../examples/fleet/server.rs"]
+mod server;
 #[path = "../support/mod.rs"]
 mod support;
+
+#[path = "../../examples/llm_gateway/ceilings.rs"]
+mod ceilings;
+#[path = "../../examples/llm_gateway/config.rs"]
+mod config;
+#[path = "../../examples/llm_gateway/errors.rs"]
+mod errors;
+#[path = "../../examples/llm_gateway/fleet.rs"]
+mod fleet;
+#[path = "../../examples/llm_gateway/relay.rs"]
+mod relay;
+#[path = "../../examples/llm_gateway/replicas.rs"]
+mod replicas;
+#[path = "../../examples/llm_gateway/routes.rs"]
+mod routes;
+#[path = "../../examples/llm_gateway/setup.rs"]
+mod setup;
+#[path = "../../examples/llm_gateway/simulated.rs"]
+mod simulated;
+#[path = "../../examples/llm_gateway/stored.rs"]
+mod stored;
 #[path = "../../examples/llm_gateway/upstream.rs"]
 mod upstream;
+#[path = "../../examples/llm_gateway/usage.rs"]
+mod usage;
 
 use std::convert::Infallible;
 

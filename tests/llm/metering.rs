@@ -28,7 +28,7 @@ const ESTIMATE: (u64, u64) = (10, 500);
 /// Keeps the two kinds of token apart in one cost.
 const INPUT_PRICE: u64 = 10_000;
 
-fn events() -> Builder {
+pub fn events() -> Builder {
     Response::builder().header("content-type", "Text/Event-Stream; charset=utf-8")
 }
 
@@ -74,7 +74,7 @@ fn charge(head: Builder, body: impl Into<Body>) -> (u64, u64) {
     charge_after(&Metrics::install(), head.body(body.into()).unwrap(), usize::MAX).0
 }
 
-fn stream_of(documents: &[&str]) -> String {
+pub fn stream_of(documents: &[&str]) -> String {
     documents.iter().map(|document| format!("data: {document}\n\n")).collect()
 }
 

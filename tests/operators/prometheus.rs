@@ -7,7 +7,10 @@ mod axum_server;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use tower_fair_admission::{Admission, CapacityRevision, PartitionPolicy, Policy, TenantPolicy};
+use tower_fair_admission::fleet::{Fleet, FleetCeiling};
+use tower_fair_admission::{
+    Admission, CapacityRevision, Fallback, PartitionPolicy, Policy, TenantPolicy,
+};
 
 use crate::client::{get, listen, text};
 use crate::support::Metrics;
@@ -18,13 +21,19 @@ const DASHBOARD: &str = include_str!("../../docs/prometheus/dashboard.json");
 #[tokio::test]
 async fn every_metric_in_the_rules_and_the_dashboard_exists() {
     let metrics = Metrics::install();
-    let (_sender, feed) =
+    let (sender, feed) =
         tokio::sync::watch::channel(CapacityRevision::new().with_ceiling("pool", 1));
     let policy = Policy::builder()
-        .partition("pool", PartitionPolicy::new(1))
+        .partition("pool", PartitionPolicy::new(1).fallback(Fallback::Ceiling(1)))
         .tenant("a", TenantPolicy::new())
         .tier("b", TenantPolicy::new());
-    let _admission = Admission::with_feed(policy.build().unwrap(), feed).unwrap();
+    let admission = Admission::with_feed(policy.build().unwrap(), feed).unwrap();
+    // It is never polled, so it does not connect.
+    let _lease = Fleet::new("redis://127.0.0.1", "test").unwrap().join(
+        &admission,
+        FleetCeiling::from_policy("pool"),
+        sender,
+    );
     let exported = metrics.text();
     for file in [ALERTS, DASHBOARD] {
         let words = file.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');

@@ -285,3 +285,28 @@ pub fn outside_cargo(program: &str) -> tokio::process::Command {
     }
     command
 }
+
+/// The path of an example's program, which is built first if need be.
+pub async fn example(name: &str) -> std::path::PathBuf {
+    let mut build = outside_cargo(env!("CARGO"));
+    build.args(["build", "--quiet", "--all-features", "--message-format=json", "--example", name]);
+    let output = build.output().await.unwrap();
+    let messages =
+        serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>();
+    let program =
+        messages.filter_map(|message| Some(message.ok()?["executable"].as_str()?.into())).last();
+    program.unwrap_or_else(|| panic!("{}", String::from_utf8_lossy(&output.stderr)))
+}
+
+/// Writes `key` and `cert`, a self-signed certificate for 127.0.0.1, into a new folder. It needs openssl.
+pub fn certificate() -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=test -keyout key -out cert \
+        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
+    let output = std::process::Command::new("openssl")
+        .args(request.split_whitespace())
+        .current_dir(&folder)
+        .output();
+    assert!(output.unwrap().status.success());
+    folder
+}

@@ -16,7 +16,7 @@ const TOP_SUBTENANTS: usize = 5;
 const MEASURES: [fn(&Row) -> f64; 6] = [
     |row| row.report.in_flight as f64,
     |row| row.report.queued as f64,
-    |row| row.report.usage,
+    |row| row.report.usage.recent(),
     |row| row.setbacks.rejections as f64,
     |row| row.setbacks.would_wait as f64,
     |row| row.setbacks.would_refuse as f64,
@@ -88,7 +88,7 @@ fn top_tenants(
     {
         for report in reports {
             claims.add(&report);
-            usage += report.usage;
+            usage += report.usage.recent();
             rows.push(Row { setbacks: setbacks.remove(&report.name).unwrap_or_default(), report });
         }
         keep_top(&mut rows);
@@ -102,7 +102,7 @@ fn top_tenants(
     rows.sort_by(|a, b| {
         let demand =
             |row: &Row| (row.report.in_flight + row.report.queued, row.setbacks.rejections);
-        let by_usage = b.report.usage.total_cmp(&a.report.usage);
+        let by_usage = b.report.usage.recent().total_cmp(&a.report.usage.recent());
         demand(b)
             .cmp(&demand(a))
             .then(by_usage)
@@ -110,7 +110,7 @@ fn top_tenants(
     });
     let mut fair_share = claims.allocate(ceiling);
     let tenant = |Row { report, setbacks }| TenantSnapshot {
-        recent_share: if usage > 0.0 { report.usage / usage } else { 0.0 },
+        recent_share: if usage > 0.0 { report.usage.recent() / usage } else { 0.0 },
         fair_share: fair_share(&report),
         rate_limited_for: partition
             .locked(|state, _| state.scheduler.rate_limited_for(Some(&report.name))),

@@ -142,7 +142,9 @@ impl EngineController {
 
     /// Steps the probe, which sees all replicas as one, since the balancer spreads a step over them.
     fn probe(&mut self, fresh: &BTreeMap<&str, Received>, seen: &Observation) -> Load {
-        let sum = |figure: fn(&EngineReport) -> f64| fresh.values().map(|it| figure(&it.report)).sum::<f64>();
+        let sum = |figure: fn(&EngineReport) -> f64| {
+            fresh.values().map(|it| figure(&it.report)).sum::<f64>()
+        };
         let (running, waiting) = (sum(|it| it.running as f64), sum(|it| it.waiting as f64));
         let count = fresh.len() as f64;
         let slots = self.mean_slots().unwrap_or(0.0) + SPARE + TOLERATED_WAITING / 2.0;

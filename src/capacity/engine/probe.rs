@@ -91,10 +91,17 @@ impl Probe {
         if has_shrunk {
             self.rest_seconds = FIRST_REST_SECONDS;
         }
-        if !load.is_at_ceiling || load.waiting == 0.0 || (seconds < self.rest_seconds && !has_shrunk) {
+        if !load.is_at_ceiling
+            || load.waiting == 0.0
+            || (seconds < self.rest_seconds && !has_shrunk)
+        {
             return;
         }
-        if load.has_room == Some(false) { self.begin_downwards(load) } else { self.begin_upwards(load) }
+        if load.has_room == Some(false) {
+            self.begin_downwards(load)
+        } else {
+            self.begin_upwards(load)
+        }
     }
 
     fn begin_upwards(&mut self, load: Load) {
@@ -142,7 +149,11 @@ impl Probe {
                     return gained + (known - waiting_before).max(0.0);
                 }
                 // The step must first leave the engines again, so it is taken back with the next one.
-                (true, false) => self.begin_downwards(Load { running: running_before, waiting: waiting_before, ..load }),
+                (true, false) => self.begin_downwards(Load {
+                    running: running_before,
+                    waiting: waiting_before,
+                    ..load
+                }),
                 (false, true) => self.end(load),
                 (false, false) => {
                     self.deferred = (self.deferred + step).max(0.0);

@@ -49,16 +49,20 @@ impl Client {
             if status.is_success() {
                 return match Limited::new(response.into_body(), limit).collect().await {
                     Ok(page) => Ok(String::from_utf8_lossy(&page.to_bytes()).into_owned()),
-                    Err(error) if error.is::<LengthLimitError>() => {
-                        Err(ScrapeError::new("too_large", format!("the page is over {limit} bytes")))
-                    }
+                    Err(error) if error.is::<LengthLimitError>() => Err(ScrapeError::new(
+                        "too_large",
+                        format!("the page is over {limit} bytes"),
+                    )),
                     Err(error) => Err(unreachable(&*error)),
                 };
             }
-            let Some(location) = response.headers().get(LOCATION).filter(|_| status.is_redirection()) else {
+            let Some(location) =
+                response.headers().get(LOCATION).filter(|_| status.is_redirection())
+            else {
                 return Err(ScrapeError::new("status", format!("the answer was {status}")));
             };
-            let next = location.to_str().ok().and_then(|location| resolve_in_origin(&url, location));
+            let next =
+                location.to_str().ok().and_then(|location| resolve_in_origin(&url, location));
             url = next.ok_or_else(|| {
                 ScrapeError::new("status", format!("the answer was {status}, to another origin"))
             })?;
@@ -82,7 +86,8 @@ impl Client {
         if let Some(client) = self.secure.get() {
             return Ok(client);
         }
-        let provider = tls::provider().ok_or_else(|| ScrapeError::new("connection", tls::NO_PROVIDER))?;
+        let provider =
+            tls::provider().ok_or_else(|| ScrapeError::new("connection", tls::NO_PROVIDER))?;
         let tls = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .map_err(|error| unreachable(&error))?;
@@ -92,7 +97,9 @@ impl Client {
         };
         let connector = HttpsConnectorBuilder::new().with_tls_config(tls.with_no_client_auth());
         let connector = connector.https_only().enable_http1().build();
-        Ok(self.secure.get_or_init(|| legacy::Client::builder(TokioExecutor::new()).build(connector)))
+        Ok(self
+            .secure
+            .get_or_init(|| legacy::Client::builder(TokioExecutor::new()).build(connector)))
     }
 }
 

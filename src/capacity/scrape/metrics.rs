@@ -82,7 +82,11 @@ impl Names {
             Self { has_ranks: true, ..sglang },
             llama_cpp,
             // Older versions have no `waiting`, so it is worked out from `active`.
-            Self { active: owned(&[r#"nv_trt_llm_request_metrics{request_type="active"}"#]), waiting_is_whole: true, ..triton },
+            Self {
+                active: owned(&[r#"nv_trt_llm_request_metrics{request_type="active"}"#]),
+                waiting_is_whole: true,
+                ..triton
+            },
             Self { active: owned(&["trtllm_num_requests_running"]), ..trtllm_serve },
             Self { starts_without_counts: Some("tgi_"), ..tgi },
         ];
@@ -98,7 +102,9 @@ impl Names {
         // Each pipeline rank runs a micro-batch of its own, and reports the whole queue.
         let running = count(&self.running, &["dp_rank", "pp_rank"])?;
         let count = |selectors| count(selectors, &["dp_rank"]);
-        let unscheduled = count(&self.active)?.zip(running).map(|(active, running)| active.saturating_sub(running));
+        let unscheduled = count(&self.active)?
+            .zip(running)
+            .map(|(active, running)| active.saturating_sub(running));
         let waiting = match (count(&self.waiting)?, unscheduled) {
             (Some(waiting), Some(more)) if !self.waiting_is_whole => Some(waiting + more),
             (waiting, unscheduled) => waiting.or(unscheduled),
@@ -113,7 +119,8 @@ impl Names {
             (_, None, _) => return Err(missing(&self.waiting)),
         };
         let deferred = count(&self.deferred)?.unwrap_or(0).min(waiting);
-        let report = EngineReport::new().running(running).waiting(waiting - deferred).deferred(deferred);
+        let report =
+            EngineReport::new().running(running).waiting(waiting - deferred).deferred(deferred);
         let report = report.limit(count(&self.limit)?.unwrap_or(0));
         let used = self.values(page, &self.kv_cache_use, &["dp_rank"], Garbage::IsSkipped)?;
         // The mean of none is NaN, which the report ignores.

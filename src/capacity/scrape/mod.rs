@@ -105,7 +105,9 @@ impl Scraper {
         };
         let mut roots = RootCertStore::empty();
         for certificate in CertificateDer::pem_slice_iter(pem.as_ref()) {
-            roots.add(certificate.map_err(|error| invalid(&error))?).map_err(|error| invalid(&error))?;
+            roots
+                .add(certificate.map_err(|error| invalid(&error))?)
+                .map_err(|error| invalid(&error))?;
         }
         if roots.is_empty() {
             return Err(invalid(&"there is no `BEGIN CERTIFICATE` section"));
@@ -172,8 +174,14 @@ impl Scraper {
     async fn scrape(&self, client: &Client, target: &Target) -> Result<EngineReport, ScrapeError> {
         let page = client.get(target, target.url.clone()).await?;
         // TGI's page is empty until its first request, but so may be that of any other server.
-        if let Some(url) = page.trim().is_empty().then(|| resolve_in_origin(&target.url, "info")).flatten() {
-            if client.get(target, url).await.is_ok_and(|info| info.contains("text-generation-router")) {
+        if let Some(url) =
+            page.trim().is_empty().then(|| resolve_in_origin(&target.url, "info")).flatten()
+        {
+            if client
+                .get(target, url)
+                .await
+                .is_ok_and(|info| info.contains("text-generation-router"))
+            {
                 return Ok(EngineReport::new());
             }
         }

@@ -31,10 +31,18 @@ impl Target {
 pub(super) fn resolve_in_origin(base: &Uri, reference: &str) -> Option<Uri> {
     let base_text = format!("{}://{}{}", base.scheme()?, base.authority()?, base.path());
     let reference = UriReferenceStr::new(reference).ok()?;
-    let url = reference.resolve_against(UriAbsoluteStr::new(&base_text).ok()?).to_string().parse().ok()?;
+    let url = reference
+        .resolve_against(UriAbsoluteStr::new(&base_text).ok()?)
+        .to_string()
+        .parse()
+        .ok()?;
     let origin = |url: &Uri| {
         let usual_port = if url.scheme_str() == Some("https") { 443 } else { 80 };
-        (url.scheme().cloned(), url.host().map(str::to_ascii_lowercase), url.port_u16().unwrap_or(usual_port))
+        (
+            url.scheme().cloned(),
+            url.host().map(str::to_ascii_lowercase),
+            url.port_u16().unwrap_or(usual_port),
+        )
     };
     (origin(&url) == origin(base)).then_some(url)
 }

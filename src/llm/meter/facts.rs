@@ -97,7 +97,8 @@ impl Counts {
             counts.iter().filter_map(|&count| self.get(count)).reduce(u64::saturating_add)
         };
         // LiteLLM sends both spellings of the same input.
-        let input = sum(&[Count::Input, Count::CacheWrite, Count::CacheRead]).max(self.get(Count::Prompt));
+        let input =
+            sum(&[Count::Input, Count::CacheWrite, Count::CacheRead]).max(self.get(Count::Prompt));
         input
             .or_else(|| sum(&[Count::TimedCache, Count::TimedPrompt]))
             .or_else(|| self.get(Count::Total).filter(|_| self.output().is_none()))

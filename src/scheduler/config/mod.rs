@@ -2,12 +2,14 @@
 //!
 //! A tenant's settings are resolved once into a [`TenantConfig`], which is kept on the tenant.
 
+mod cap_shares;
 mod overrides;
 mod weight_factors;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use self::cap_shares::CapShares;
 use self::overrides::Overrides;
 pub(crate) use self::overrides::Throttle;
 pub(crate) use self::weight_factors::WeightFactors;
@@ -80,6 +82,7 @@ pub(super) struct Config {
     moved_tiers: Vec<Option<u32>>,
     overrides: Overrides,
     factors: WeightFactors,
+    cap_shares: CapShares,
     has_warned_of_tier: bool,
     warned_of_case: NameMap<()>,
 }
@@ -94,6 +97,7 @@ impl Config {
             moved_tiers: Vec::new(),
             overrides: Overrides::new(),
             factors: WeightFactors::default(),
+            cap_shares: CapShares::default(),
             has_warned_of_tier: false,
             warned_of_case: NameMap::default(),
         }
@@ -144,6 +148,22 @@ impl Config {
     /// Returns the old factors.
     pub(super) fn set_weight_factors(&mut self, factors: WeightFactors) -> WeightFactors {
         std::mem::replace(&mut self.factors, factors)
+    }
+
+    /// Returns the old shares. A tenant that is in neither follows at its next request.
+    pub(super) fn set_cap_shares(&mut self, shares: CapShares) -> CapShares {
+        if shares.peers != self.cap_shares.peers {
+            self.version.overrides = self.version.overrides.wrapping_add(1);
+        }
+        std::mem::replace(&mut self.cap_shares, shares)
+    }
+
+    /// The tenant's cap, of which `max_in_flight` may be only a share.
+    pub(super) fn whole_cap(&self, name: &Name, tenant: &TenantConfig) -> u32 {
+        if tenant.max_in_flight == u32::MAX || !self.is_current(tenant) {
+            return tenant.max_in_flight;
+        }
+        Layers::of(&self.rules, tenant.listed, tenant.tier).cap(self.overrides.max_in_flight(name))
     }
 
     /// Whether `known` is what `resolve` would give for this ticket. A ticket with an unknown tier
@@ -199,8 +219,6 @@ impl Config {
         let (rules, throttle) = (&*self.rules, self.overrides.max_in_flight(tenant));
         let listed = rules.tenants.position(tenant);
         let layers = Layers::of(rules, listed, tier);
-        let narrow = |cap: usize| u32::try_from(cap).unwrap_or(u32::MAX);
-        let by_policy = layers.first(|layer| layer.max_in_flight).map_or(u32::MAX, narrow);
         let max_queued = layers.first(|layer| layer.max_queued);
         let is_named = listed.is_some() || tier.is_some();
         let config = TenantConfig {
@@ -212,8 +230,7 @@ impl Config {
             tier_label: Labels::position(tier),
             declared_weight: layers.first(|layer| layer.weight).or(is_named.then_some(Weight::ONE)),
             ticket_weight,
-            // A block stops new arrivals only, so it is no cap.
-            max_in_flight: by_policy.min(throttle.filter(|&cap| cap > 0).unwrap_or(u32::MAX)),
+            max_in_flight: self.cap_shares.share(tenant, layers.cap(throttle)),
             max_queued: narrow(max_queued.unwrap_or(self.limits.max_queued_requests_per_tenant)),
             max_class: layers.first(|layer| layer.max_class).unwrap_or(Class::System),
             blocked: throttle == Some(0) || layers.first(|layer| layer.blocked) == Some(true),
@@ -340,6 +357,10 @@ impl Config {
     }
 }
 
+fn narrow(cap: usize) -> u32 {
+    cap.try_into().unwrap_or(u32::MAX)
+}
+
 pub(super) struct Resolved {
     pub(super) config: TenantConfig,
     pub(super) has_unknown_tier: bool,
@@ -353,6 +374,12 @@ impl<'a> Layers<'a> {
         let (own, tier) =
             (listed.map(|at| rules.tenants.at(at)), tier.map(|at| rules.tiers.at(at)));
         Self([own, tier, Some(&rules.default_tenant)])
+    }
+
+    fn cap(&self, throttle: Option<u32>) -> u32 {
+        // A block stops new arrivals only, so it is no cap.
+        let throttle = throttle.filter(|&cap| cap > 0).unwrap_or(u32::MAX);
+        self.first(|layer| layer.max_in_flight).map_or(u32::MAX, narrow).min(throttle)
     }
 
     fn rates(&self) -> impl Iterator<Item = (Measure, Rate)> + use<'a> {

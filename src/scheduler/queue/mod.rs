@@ -670,6 +670,17 @@ impl Queue {
         Some(self.entries[self.flows.head(flow)?].request)
     }
 
+    /// How many requests the tenant has running and waiting in each class.
+    pub(super) fn classes(&self, tenant: &TenantFlows) -> PerClass<Occupancy> {
+        let mut classes = PerClass::<Occupancy>::default();
+        for id in self.flows.of(tenant) {
+            let flow = &self.flows.tree[id];
+            classes[flow.lane.class()].in_flight += self.flows.tree.running(id) as usize;
+            classes[flow.lane.class()].queued += flow.queued as usize;
+        }
+        classes
+    }
+
     /// What each of the tenant's named subtenants holds.
     pub(super) fn subtenants(&self, tenant: &TenantFlows) -> NameMap<Occupancy> {
         let mut totals = NameMap::default();

@@ -62,6 +62,10 @@ impl Bucket {
         }
     }
 
+    fn missing_seconds(&self) -> f64 {
+        self.missing as f64 / self.amount as f64 / 1e9
+    }
+
     /// Takes over the tokens that `old` has left, or its debt.
     fn inherit(&mut self, old: &Self) {
         let (whole, part) = (old.missing / old.scaled(1), old.missing % old.scaled(1));
@@ -74,7 +78,7 @@ impl Bucket {
 }
 
 /// The rates of one tenant or partition. Invariant: every bucket is refilled up to `refilled_at`.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Buckets {
     buckets: Box<[Bucket]>,
     refilled_at: Time,
@@ -147,6 +151,34 @@ impl Buckets {
         for bucket in self.buckets.iter_mut().filter(|bucket| bucket.is_in_force) {
             let missing = bucket.missing.saturating_add(bucket.scaled(taken.of(bucket.measure)));
             bucket.missing = missing.saturating_sub(bucket.scaled(returned.of(bucket.measure)));
+        }
+    }
+
+    pub(super) fn rates(&self) -> impl Iterator<Item = (Measure, Rate)> {
+        self.buckets
+            .iter()
+            .filter(|bucket| bucket.is_in_force)
+            .map(|bucket| (bucket.measure, bucket.rate()))
+    }
+
+    /// What each bucket in force lacks, in the seconds that it takes to refill.
+    pub(super) fn missing(&mut self, now: Time) -> impl Iterator<Item = (Measure, Rate, f64)> {
+        self.refill(now);
+        let in_force = self.buckets.iter().filter(|bucket| bucket.is_in_force);
+        in_force.map(|bucket| (bucket.measure, bucket.rate(), bucket.missing_seconds()))
+    }
+
+    /// Replaces each figure of `missing`, in that order, and to the nanosecond.
+    pub(super) fn set_missing(
+        &mut self,
+        now: Time,
+        mut new: impl FnMut(Measure, Rate, f64) -> f64,
+    ) {
+        self.refill(now);
+        for bucket in self.buckets.iter_mut().filter(|bucket| bucket.is_in_force) {
+            let nanos =
+                (new(bucket.measure, bucket.rate(), bucket.missing_seconds()) * 1e9).round();
+            bucket.missing = (nanos as u128).saturating_mul(bucket.amount.into());
         }
     }
 

@@ -1,13 +1,15 @@
 //! When a request may start, under the token buckets of its tenant and its partition, and the limit
 //! of an upstream.
 
+mod balance;
 mod bucket;
 mod forgotten;
 mod pacer;
 
 use std::time::Duration;
 
-use self::bucket::Buckets;
+use self::balance::Balance;
+pub(crate) use self::balance::{Peers, RateUse};
 pub(super) use self::bucket::Demand;
 pub(crate) use self::bucket::Quota;
 use self::forgotten::Forgotten;
@@ -25,7 +27,7 @@ pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 struct Account {
-    buckets: Buckets,
+    balance: Balance,
     /// It is set while the tenant's waiting requests are held back.
     timer: Option<Seat>,
     /// The cost of the request that they are held back for.
@@ -39,7 +41,8 @@ pub(super) struct Rates {
     accounts: SideTable<Account>,
     timers: Tournament<Time, TenantKey>,
     forgotten: Forgotten,
-    partition: Buckets,
+    partition: Balance,
+    peers: Option<Peers>,
     /// It is `None` without the setting `adaptive`.
     pacer: Option<Pacer>,
     /// When the partition can afford the request whose turn it is, if it cannot now.
@@ -54,7 +57,8 @@ impl Rates {
             accounts: SideTable::default(),
             timers: Tournament::default(),
             forgotten: Forgotten::new(seed),
-            partition: Buckets::default(),
+            partition: Balance::default(),
+            peers: None,
             pacer: None,
             held_until: None,
             next_wake: Time::NEVER,
@@ -65,7 +69,7 @@ impl Rates {
 
     pub(super) fn configure(&mut self, limits: &Limits, now: Time) {
         self.partition.configure(RateSet::first_of([&limits.rates].into_iter()), now);
-        self.is_in_use |= !self.partition.is_empty();
+        self.is_in_use |= !self.partition.known.is_empty();
         self.pacer = limits.adaptive.then(|| self.pacer.take().unwrap_or_default());
     }
 
@@ -94,8 +98,8 @@ impl Rates {
     fn open(&mut self, id: TenantId, name: &Name) -> &mut Account {
         self.is_in_use = true;
         if self.accounts.get(id).is_none() {
-            let buckets = self.forgotten.take(name).unwrap_or_default();
-            self.accounts.insert(id, Account { buckets, ..Account::default() });
+            let balance = Balance::new(self.forgotten.take(name).unwrap_or_default());
+            self.accounts.insert(id, Account { balance, ..Account::default() });
         }
         self.accounts.get_mut(id).expect("it was just inserted")
     }
@@ -109,14 +113,14 @@ impl Rates {
     ) {
         let mut rates = rates.peekable();
         if rates.peek().is_some() || self.accounts.get(id).is_some() || self.remembers(name) {
-            self.open(id, name).buckets.configure(rates, now);
+            self.open(id, name).balance.configure(rates, now);
         }
     }
 
     pub(super) fn forget(&mut self, id: TenantId, name: &Name, now: Time) {
         if let Some(account) = self.accounts.take(id) {
             debug_assert!(account.timer.is_none());
-            self.forgotten.keep(name, account.buckets, now);
+            self.forgotten.keep(name, account.balance.known, now);
         }
     }
 
@@ -128,7 +132,9 @@ impl Rates {
         cost: u64,
         now: Time,
     ) -> Time {
-        self.accounts.get_mut(id).map_or(now, |account| account.buckets.ready_at(ahead, cost, now))
+        self.accounts
+            .get_mut(id)
+            .map_or(now, |account| account.balance.known.ready_at(ahead, cost, now))
     }
 
     /// When the tenant's next request could start.
@@ -153,7 +159,11 @@ impl Rates {
         let Some(account) = self.accounts.get_mut(id) else { return false };
         account.next_cost = next_cost.unwrap_or(account.next_cost).max(1);
         let at = if has_waiting {
-            account.buckets.ready_at(Demand::default(), account.next_cost, now)
+            let Account { balance, next_cost, .. } = account;
+            balance
+                .known
+                .ready_at(Demand::default(), *next_cost, now)
+                .max(balance.expected_at(*next_cost, now))
         } else {
             now
         };
@@ -176,19 +186,22 @@ impl Rates {
     }
 
     pub(super) fn pause_tenant(&mut self, id: TenantId, name: &Name, end: Time) {
-        self.open(id, name).buckets.pause_until(end);
+        self.open(id, name).balance.known.pause_until(end);
     }
 
     #[cfg_attr(not(feature = "http"), expect(dead_code))]
     pub(super) fn quotas(&mut self, id: TenantId, now: Time) -> Vec<Quota> {
-        self.accounts.get_mut(id).map(|account| account.buckets.quotas(now)).unwrap_or_default()
+        self.accounts
+            .get_mut(id)
+            .map(|account| account.balance.known.quotas(now))
+            .unwrap_or_default()
     }
 
     // The partition.
 
     pub(super) fn partition_ready_at(&mut self, cost: u64, now: Time) -> Time {
         let paced = self.pacer.as_ref().map_or(now, Pacer::ready_at);
-        self.partition.ready_at(Demand::default(), cost, now).max(paced)
+        self.partition.known.ready_at(Demand::default(), cost, now).max(paced)
     }
 
     pub(super) fn held_until(&self) -> Option<Time> {
@@ -202,7 +215,7 @@ impl Rates {
 
     pub(super) fn pause_partition(&mut self, end: Time) {
         self.is_in_use = true;
-        self.partition.pause_until(end);
+        self.partition.known.pause_until(end);
     }
 
     /// The serial number of a request that begins to run, for a later `refused`.
@@ -233,20 +246,58 @@ impl Rates {
 
     /// Takes more tokens, which may leave a debt, and gives others back.
     pub(super) fn correct(&mut self, id: TenantId, taken: Demand, returned: Demand, now: Time) {
-        self.partition.correct(taken, returned, now);
+        self.partition.correct(taken, returned, self.peers, now);
         if let Some(account) = self.accounts.get_mut(id) {
-            account.buckets.correct(taken, returned, now);
+            account.balance.correct(taken, returned, self.peers, now);
         }
     }
 
     pub(super) fn return_request_to_partition(&mut self, now: Time) {
-        self.partition.correct(Demand::default(), Demand::one(0), now);
+        self.partition.correct(Demand::default(), Demand::one(0), self.peers, now);
     }
 
     /// Gives a request's token back to its tenant alone, since an upstream may have counted it.
     pub(super) fn return_request(&mut self, id: TenantId, now: Time) {
         if let Some(account) = self.accounts.get_mut(id) {
-            account.buckets.correct(Demand::default(), Demand::one(0), now);
+            account.balance.correct(Demand::default(), Demand::one(0), self.peers, now);
+        }
+    }
+
+    // Other schedulers that draw on the same buckets. An owner of `None` is the partition.
+
+    pub(super) fn set_peers(&mut self, peers: Option<Peers>) {
+        self.peers = peers;
+    }
+
+    /// The longest that their predicted use can delay a request, if there are any.
+    pub(super) fn longest_predicted_delay(&self) -> Option<Duration> {
+        self.peers.map(Peers::longest_delay)
+    }
+
+    fn balance(&mut self, owner: Option<TenantId>) -> Option<&mut Balance> {
+        owner.map_or(Some(&mut self.partition), |id| Some(&mut self.accounts.get_mut(id)?.balance))
+    }
+
+    /// When their predicted use lets a request of this cost start.
+    pub(super) fn expected_at(&mut self, owner: Option<TenantId>, cost: u64, now: Time) -> Time {
+        self.balance(owner).map_or(now, |balance| balance.expected_at(cost, now))
+    }
+
+    pub(super) fn urgency(&mut self, owner: Option<TenantId>, now: Time) -> Option<f64> {
+        let is_holding_back = match owner {
+            Some(id) => self.accounts.get(id)?.timer.is_some(),
+            None => self.held_until.is_some(),
+        };
+        self.balance(owner)?.urgency(is_holding_back, now)
+    }
+
+    pub(super) fn take_use(&mut self, owner: Option<TenantId>, now: Time) -> Option<RateUse> {
+        self.balance(owner)?.take_use(now)
+    }
+
+    pub(super) fn learn(&mut self, owner: Option<TenantId>, answer: &RateUse, now: Time) {
+        if let (Some(peers), Some(balance)) = (self.peers, self.balance(owner)) {
+            balance.learn(answer, peers, now);
         }
     }
 }

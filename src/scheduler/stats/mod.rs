@@ -1,4 +1,4 @@
-//! Who has used what lately, for the snapshot and for advice on retries. No decision depends on it.
+//! Who has used what lately, for reports and for advice on retries. No decision here depends on it.
 
 mod frequent;
 mod observations;
@@ -7,4 +7,5 @@ mod usage;
 pub(super) use self::frequent::FrequentTenants;
 pub(super) use self::observations::Observations;
 pub(crate) use self::observations::Setbacks;
-pub(super) use usage::Usage;
+pub(crate) use self::usage::Consumption;
+pub(super) use self::usage::Usage;

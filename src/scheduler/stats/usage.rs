@@ -7,6 +7,25 @@ use crate::scheduler::clock::{Clock, HALF_LIFE, Period, Time};
 /// Slot time that accrued longer ago than this, unseen, is not recent.
 const WINDOW_SECONDS: f32 = HALF_LIFE.as_secs_f32() * 1.5;
 
+/// A reading of a tenant's recent use.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Consumption {
+    used: f32,
+    period: Period,
+}
+
+impl Consumption {
+    pub(crate) fn recent(self) -> f64 {
+        self.used.into()
+    }
+
+    /// What has been added since an earlier reading.
+    #[cfg_attr(not(feature = "fleet-no-provider"), allow(dead_code))]
+    pub(crate) fn since(self, earlier: Self) -> f64 {
+        (self.used - earlier.used * self.period.fade(earlier.period)).into()
+    }
+}
+
 /// Invariant: the counters are faded up to `period`, and `load` has accrued up to `updated_at`.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Usage {
@@ -72,8 +91,13 @@ impl Usage {
         self.hold_micros += (micros as i64 as f32 - self.hold_micros) * step;
     }
 
-    pub(crate) fn used(&self) -> f64 {
-        self.used.into()
+    pub(crate) fn used(&self) -> Consumption {
+        Consumption { used: self.used, period: self.period }
+    }
+
+    /// Under slot time, the summed cost of the running requests' slots.
+    pub(crate) fn load(&self) -> u64 {
+        self.load
     }
 
     pub(crate) fn mean_wait(&self) -> Duration {
@@ -95,7 +119,7 @@ mod tests {
         let mut used_at = |seconds, usage: &mut Usage| {
             clock.advance(Time::ZERO.plus(Duration::from_secs(seconds)));
             usage.update(&clock);
-            (usage.used() / 1e6).round()
+            (usage.used().recent() / 1e6).round()
         };
         usage.add_load(4);
         assert_eq!(used_at(9, &mut usage), 36.0);

@@ -184,6 +184,10 @@ impl<T> Tree<T> {
         self.levels[level].branch
     }
 
+    pub(super) fn running(&self, id: NodeId) -> u32 {
+        self.nodes[id].share.running
+    }
+
     pub(super) fn is_running(&self, id: NodeId) -> bool {
         self.nodes[id].share.running > 0
     }

@@ -1,0 +1,41 @@
+-- Stores one replica's changes of overrides, and returns all that are in force if it has not seen them.
+-- docs/fleet.md has the format of the key.
+
+local key, seen_epoch, seen_version, new_epoch = KEYS[1], ARGV[1], tonumber(ARGV[2]), ARGV[3]
+local DAY = 86400000
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+
+local epoch, version = unpack(redis.call('HMGET', key, 'epoch', 'version'))
+if not epoch then
+  epoch, version = new_epoch, 0
+  redis.call('HSET', key, 'epoch', epoch, 'version', version)
+end
+version = tonumber(version)
+
+-- Each change is a tenant, a lifetime that is negative for none, and the limits, which are empty for a removal.
+for i = 4, #ARGV, 3 do
+  local field, lifetime, limits = 't' .. ARGV[i], tonumber(ARGV[i + 1]), ARGV[i + 2]
+  version = version + 1
+  if limits == '' then
+    redis.call('HDEL', key, field)
+  else
+    redis.call('HSET', key, field, cmsgpack.pack({ version, lifetime < 0 and -1 or now + lifetime, limits }))
+  end
+end
+if #ARGV > 3 then redis.call('HSET', key, 'version', version) end
+redis.call('PEXPIRE', key, DAY)
+if epoch == seen_epoch and version == seen_version then return { epoch, version, false } end
+
+local stored, in_force = redis.call('HGETALL', key), {}
+for i = 1, #stored, 2 do
+  if stored[i]:sub(1, 1) == 't' then
+    local set_in, expiry, limits = unpack(cmsgpack.unpack(stored[i + 1]))
+    if expiry < 0 or expiry > now then
+      in_force[#in_force + 1] = { stored[i]:sub(2), set_in, expiry < 0 and -1 or expiry - now, limits }
+    else
+      redis.call('HDEL', key, stored[i])
+    end
+  end
+end
+return { epoch, version, in_force }

@@ -1,0 +1,153 @@
+//! A replica's report and the server's answer, as `tick.lua` reads and writes them.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use redis::{Cmd, FromRedisValue, ParsingError, Value};
+
+use super::caps::CapClaim;
+use super::demand::{ClassDemand, Demand};
+use super::keys::Keys;
+use super::link::Lua;
+use super::prices::PriceSample;
+use crate::admission::Totals;
+use crate::name::Name;
+use crate::rate::{Measure, Rate};
+use crate::scheduler::{RateUse, SpareSlots};
+use crate::ticket::{Class, PerClass};
+
+pub(super) static TICK: LazyLock<Lua> = LazyLock::new(|| Lua::new(include_str!("tick.lua")));
+
+/// What a replica says at each tick. The default gives its lease back.
+#[derive(Default)]
+pub(super) struct Report {
+    pub(super) lifetime: Duration,
+    /// The most slots that the replica has in use, or could until it hears back.
+    pub(super) using: usize,
+    pub(super) fallback: usize,
+    pub(super) fleet_ceiling: usize,
+    pub(super) wants_standby: bool,
+    pub(super) totals: Totals,
+    pub(super) prices: PriceSample,
+    pub(super) demand: Demand,
+    pub(super) caps: Vec<CapClaim>,
+    /// The partition's has no name.
+    pub(super) rates: Vec<(Option<Name>, RateUse)>,
+}
+
+impl Report {
+    /// `serial` numbers each attempt, so that the server can tell one that was overtaken.
+    pub(super) fn write(&self, call: &mut Cmd, keys: &Keys, replica: &str, serial: u64) {
+        // Without rates, a cluster that moves the keys has one fewer to miss.
+        let keys = &keys.0[..if self.rates.is_empty() { 3 } else { 4 }];
+        call.arg(keys.len()).arg(keys).arg((replica, self.lifetime.as_millis() as u64, serial));
+        // Lua counts in floating point, and this many are as good as no limit.
+        let slots = |slots: usize| slots.min(u32::MAX as usize);
+        call.arg(&[self.using, self.fallback, self.fleet_ceiling].map(slots));
+
+        let Demand { classes, busiest, empty_handed, .. } = &self.demand;
+        let figures =
+            |class: ClassDemand| [class.slots, class.met, class.unmet_weight, class.weight];
+        let sum = |field: usize| classes.0.iter().map(|&class| figures(class)[field]).sum::<f64>();
+        call.arg(&[0, 1, 2, 3].map(sum));
+        call.arg((self.wants_standby, empty_handed, self.prices.sum_of_logs, self.prices.count));
+        let Totals { spare, promotion_share, .. } = self.totals;
+        call.arg((slots(spare.headroom), promotion_share, &spare.reserved.0.map(slots)));
+
+        let mut listed: Vec<_> =
+            Class::ALL.into_iter().filter(|&class| classes[class].slots > 0.0).collect();
+        if listed == [Class::Default] {
+            listed.clear();
+        }
+        call.arg(listed.len());
+        for class in listed {
+            call.arg(class as u8 + 1).arg(&figures(classes[class]));
+        }
+
+        call.arg(busiest.len() + self.caps.len());
+        for (rival, slots) in busiest {
+            call.arg(rival.field()).arg(slots);
+        }
+        for claim in &self.caps {
+            call.arg([b"c", claim.tenant.as_bytes()].concat()).arg(claim.demand);
+        }
+        call.arg(self.caps.len());
+        for claim in &self.caps {
+            call.arg([b"h", claim.tenant.as_bytes()].concat());
+            call.arg((claim.wanted.max(claim.in_flight), claim.in_flight, claim.cap));
+        }
+
+        call.arg(self.rates.iter().map(|(_, used)| used.buckets.len()).sum::<usize>());
+        for (owner, used) in &self.rates {
+            for bucket in &used.buckets {
+                call.arg(member(owner.as_ref(), bucket.measure, bucket.rate));
+                call.arg(
+                    &[used.age.as_secs_f64(), bucket.taken, bucket.missing]
+                        .map(|seconds| seconds * 1e3),
+                );
+            }
+        }
+    }
+}
+
+/// A bucket's name in the sorted set.
+fn member(tenant: Option<&Name>, measure: Measure, Rate { amount, per, burst }: Rate) -> Vec<u8> {
+    let (measure, nanos) = (if measure == Measure::Requests { 'r' } else { 'c' }, per.as_nanos());
+    let mut member = format!("{measure}{amount}/{nanos}/{burst}").into_bytes();
+    member.extend(tenant.iter().flat_map(|tenant| b":".iter().chain(tenant.as_bytes())));
+    member
+}
+
+pub(super) struct Lease {
+    pub(super) slots: usize,
+    /// What it is due, once other replicas have let go of it.
+    pub(super) target: usize,
+    pub(super) replicas: u32,
+    pub(super) fleet_ceiling: u32,
+    pub(super) spare: SpareSlots,
+    /// The slots for each unit of weight, fleet-wide. It is infinite while there are enough for all.
+    pub(super) levels: PerClass<f64>,
+    pub(super) typical_price: f64,
+    /// The whole fleet's figure for each of the report's busiest, then each cap's demand, then each cap's claim.
+    pub(super) totals: Vec<i64>,
+    /// What the server left of each claim.
+    pub(super) claims: Vec<u32>,
+    /// What each of the report's buckets lacks, in milliseconds of refill.
+    pub(super) missing: Vec<f64>,
+}
+
+impl FromRedisValue for Lease {
+    fn from_redis_value(value: Value) -> Result<Self, ParsingError> {
+        let (
+            slots,
+            target,
+            replicas,
+            fleet_ceiling,
+            headroom,
+            reserved,
+            levels,
+            typical_price,
+            totals,
+            claims,
+            missing,
+        ) = FromRedisValue::from_redis_value(value)?;
+        let levels =
+            PerClass(<[f64; 4]>::map(
+                levels,
+                |level| if level < 0.0 { f64::INFINITY } else { level },
+            ));
+        let spare = SpareSlots { headroom, reserved: PerClass(reserved) };
+        Ok(Self {
+            slots,
+            target,
+            replicas,
+            fleet_ceiling,
+            spare,
+            levels,
+            typical_price,
+            totals,
+            claims,
+            missing,
+        })
+    }
+}

@@ -1,0 +1,266 @@
+//! The buckets of one tenant or partition, and what is known of other schedulers that draw on them.
+//!
+//! Their use is heard of only at each exchange. Until then it is predicted from the use here, or each
+//! scheduler would spend all that is left. A prediction can delay a request, but never rejects one.
+
+use std::time::Duration;
+
+use super::bucket::{Buckets, Demand};
+use crate::rate::{Measure, Rate};
+use crate::scheduler::clock::Time;
+
+/// The other schedulers that draw on the same buckets.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Peers {
+    pub(crate) count: u32,
+    /// The time between exchanges.
+    pub(crate) interval: Duration,
+}
+
+impl Peers {
+    /// A prediction lapses after this time, so that nothing waits for an exchange that has failed.
+    pub(super) fn longest_delay(self) -> Duration {
+        self.interval * 3
+    }
+}
+
+/// What has been taken here since the last exchange.
+pub(crate) struct RateUse {
+    /// The time since the first of it.
+    pub(crate) age: Duration,
+    pub(crate) buckets: Vec<BucketUse>,
+    at: Time,
+}
+
+/// Amounts are in the seconds that the bucket takes to refill them.
+pub(crate) struct BucketUse {
+    pub(crate) measure: Measure,
+    pub(crate) rate: Rate,
+    pub(crate) taken: f64,
+    /// What the bucket lacks. The exchange replaces it with the figure for all schedulers together.
+    pub(crate) missing: f64,
+}
+
+/// Tokens taken, less those given back.
+#[derive(Clone, Copy, Default)]
+struct Net {
+    requests: f64,
+    cost: f64,
+}
+
+impl Net {
+    fn seconds(self, measure: Measure, rate: Rate) -> f64 {
+        let tokens = if measure == Measure::Requests { self.requests } else { self.cost };
+        tokens * rate.per.as_secs_f64() / rate.amount as f64
+    }
+}
+
+struct Shared {
+    /// The buckets as they would be with the predicted use.
+    expected: Buckets,
+    /// The tokens that others are predicted to take for each one that is taken here.
+    ratio: f64,
+    lapses_at: Time,
+    unreported: Net,
+    unreported_since: Option<Time>,
+    began_at: Time,
+    exchanged_at: Time,
+    /// Recent use here and elsewhere, with exponential decay.
+    own: f64,
+    others: f64,
+}
+
+#[derive(Default)]
+pub(super) struct Balance {
+    /// All the use that is certain.
+    pub(super) known: Buckets,
+    shared: Option<Box<Shared>>,
+}
+
+impl Balance {
+    pub(super) fn new(known: Buckets) -> Self {
+        Self { known, shared: None }
+    }
+
+    pub(super) fn configure(&mut self, rates: impl Iterator<Item = (Measure, Rate)>, now: Time) {
+        self.known.configure(rates, now);
+        if let Some(shared) = &mut self.shared {
+            shared.expected.configure(self.known.rates(), now);
+        }
+    }
+
+    #[inline]
+    pub(super) fn correct(
+        &mut self,
+        taken: Demand,
+        returned: Demand,
+        peers: Option<Peers>,
+        now: Time,
+    ) {
+        if let Some(peers) = peers.filter(|_| !self.known.is_empty()) {
+            self.predict(taken, returned, peers, now);
+        }
+        self.known.correct(taken, returned, now);
+    }
+
+    fn shared(&mut self, peers: Peers, now: Time) -> &mut Shared {
+        self.shared.get_or_insert_with(|| {
+            Box::new(Shared {
+                expected: self.known.clone(),
+                ratio: peers.count.into(),
+                lapses_at: now,
+                unreported: Net::default(),
+                unreported_since: None,
+                began_at: now,
+                exchanged_at: now,
+                own: 0.0,
+                others: 0.0,
+            })
+        })
+    }
+
+    #[inline(never)]
+    fn predict(&mut self, taken: Demand, returned: Demand, peers: Peers, now: Time) {
+        let shared = self.shared(peers, now);
+        let net = Net {
+            requests: taken.requests as f64 - returned.requests as f64,
+            cost: taken.cost as f64 - returned.cost as f64,
+        };
+        shared.unreported.requests += net.requests;
+        shared.unreported.cost += net.cost;
+        shared.unreported_since.get_or_insert(now);
+        if taken.requests > 0 {
+            shared.lapses_at = now.plus(peers.longest_delay());
+        }
+        let factor = 1.0 + shared.ratio.min(peers.count.into());
+        shared.expected.set_missing(now, |measure, rate, missing| {
+            missing + factor * net.seconds(measure, rate)
+        });
+    }
+
+    /// When the prediction lets a request of this cost start.
+    #[inline]
+    pub(super) fn expected_at(&mut self, cost: u64, now: Time) -> Time {
+        let Some(shared) = &mut self.shared else { return now };
+        shared.expected.ready_at(Demand::default(), cost, now).min(shared.lapses_at).max(now)
+    }
+
+    /// How much an exchange is needed, if at all. It grows with time, so that every balance has its turn.
+    pub(super) fn urgency(&mut self, is_holding_back: bool, now: Time) -> Option<f64> {
+        let shared = self.shared.as_ref()?;
+        if shared.unreported_since.is_none() && !is_holding_back {
+            self.shared.take_if(|shared| shared.lapses_at <= now);
+            return None;
+        }
+        let of_burst = self.known.rates().map(|(measure, rate)| {
+            let burst = Net { requests: rate.burst as f64, cost: rate.burst as f64 };
+            shared.unreported.seconds(measure, rate).abs() / burst.seconds(measure, rate)
+        });
+        let need = of_burst.fold(0.0, f64::max) + f64::from(u8::from(is_holding_back));
+        Some(need * now.since(shared.exchanged_at).as_secs_f64())
+    }
+
+    pub(super) fn take_use(&mut self, now: Time) -> Option<RateUse> {
+        let shared = self.shared.as_mut()?;
+        let (net, since) = (std::mem::take(&mut shared.unreported), shared.unreported_since.take());
+        let buckets = self.known.missing(now).map(|(measure, rate, missing)| BucketUse {
+            measure,
+            rate,
+            taken: net.seconds(measure, rate),
+            missing,
+        });
+        Some(RateUse { age: now.since(since.unwrap_or(now)), buckets: buckets.collect(), at: now })
+    }
+
+    /// Takes in the answer to `take_use`.
+    pub(super) fn learn(&mut self, answer: &RateUse, peers: Peers, now: Time) {
+        let Some(shared) = &mut self.shared else { return };
+        let find = |measure, rate| {
+            answer.buckets.iter().find(|it| (it.measure, it.rate) == (measure, rate))
+        };
+        let (elapsed, unreported) = (now.since(answer.at).as_secs_f64(), shared.unreported);
+        let fade = 0.8_f64.powf(now.since(shared.exchanged_at).div_duration_f64(peers.interval));
+        (shared.own, shared.others, shared.exchanged_at) =
+            (shared.own * fade, shared.others * fade, now);
+        self.known.set_missing(now, |measure, rate, before| {
+            let Some(bucket) = find(measure, rate) else { return before };
+            let after =
+                (bucket.missing.max(0.0) - elapsed + unreported.seconds(measure, rate)).max(0.0);
+            shared.own += bucket.taken.max(0.0);
+            shared.others += after - before;
+            after
+        });
+        shared.others = shared.others.clamp(0.0, shared.own * f64::from(peers.count));
+
+        // Until others have had the time to report a burst that began with ours, the prediction stands.
+        let is_early = now.since(shared.began_at) < peers.interval;
+        if !is_early && shared.own > 0.0 {
+            shared.ratio = shared.others / shared.own;
+        }
+        let mut known = self.known.missing(now);
+        shared.expected.set_missing(now, |measure, rate, expected| {
+            let known = known.next().map_or(0.0, |(.., missing)| missing);
+            let recent =
+                find(measure, rate).map_or(0.0, |it| it.taken) + unreported.seconds(measure, rate);
+            let most =
+                if is_early { f64::INFINITY } else { known + shared.ratio * recent.max(0.0) };
+            expected.min(most).max(known)
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PEERS: Peers = Peers { count: 2, interval: Duration::from_millis(250) };
+
+    fn at(millis: u64) -> Time {
+        Time::ZERO.plus(Duration::from_millis(millis))
+    }
+
+    fn spend(balance: &mut Balance, now: Time) -> usize {
+        let take = |_: &usize| {
+            let ready_at =
+                balance.expected_at(1, now).max(balance.known.ready_at(Demand::default(), 1, now));
+            (ready_at <= now)
+                .then(|| balance.correct(Demand::one(1), Demand::default(), Some(PEERS), now))
+                .is_some()
+        };
+        (0..).take_while(take).count()
+    }
+
+    fn exchange(balance: &mut Balance, taken_elsewhere: f64, now: Time) {
+        let mut answer = balance.take_use(now).unwrap();
+        answer.buckets[0].missing += taken_elsewhere * 60.0;
+        balance.learn(&answer, PEERS, now);
+    }
+
+    /// It has spent its third of a burst of 60, and gets a token a minute.
+    fn after_a_burst() -> Balance {
+        let mut balance = Balance::default();
+        balance.configure([(Measure::Requests, "60/h".parse().unwrap())].into_iter(), at(0));
+        assert_eq!(spend(&mut balance, at(0)), 20);
+        exchange(&mut balance, 0.0, at(10));
+        assert_eq!(spend(&mut balance, at(10)), 0);
+        balance
+    }
+
+    #[test]
+    fn what_others_turn_out_not_to_have_taken_can_be_spent() {
+        for (elsewhere, left) in [(0.0, 40), (20.0, 10), (40.0, 0)] {
+            let mut balance = after_a_burst();
+            exchange(&mut balance, elsewhere, at(260));
+            assert_eq!(spend(&mut balance, at(260)), left);
+        }
+    }
+
+    #[test]
+    fn a_prediction_lapses_without_an_exchange() {
+        let mut balance = after_a_burst();
+        assert_eq!(balance.expected_at(1, at(20)), at(750));
+        assert!(balance.urgency(true, at(20)) > Some(0.0));
+        assert_eq!(balance.urgency(false, at(750)), None);
+        assert!(balance.shared.is_none());
+    }
+}
