@@ -1,4 +1,4 @@
-//! A real server under sustained overload, with disconnects, panics and a moving ceiling.
+//! A real server under sustained overload, with disconnects, panics, a moving ceiling and most options on.
 //! `SOAK_SECONDS` sets how long it runs.
 
 #[path = "support/client.rs"]
@@ -19,7 +19,8 @@ use support::{counts, eventually, metric_sum, secs};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tower_fair_admission::{
-    Admission, CapacityRevision, Class, FairAdmissionLayer, PartitionPolicy, Policy, Ticket,
+    Admission, CapacityRevision, Class, FairAdmissionLayer, PartitionPolicy, Policy, TenantPolicy,
+    Ticket,
 };
 
 /// Eight slots of 20 ms serve at most 400 requests a second; h2load alone sends 4,000.
@@ -34,6 +35,9 @@ fn ticket(request: &Request) -> Ticket {
     let number = ARRIVED.fetch_add(1, Relaxed);
     ARRIVED_PATIENT.fetch_add(u64::from(!request.headers().contains_key("x-may-hang-up")), Relaxed);
     let ticket = Ticket::new(request.headers()["x-tenant"].to_str().unwrap());
+    let ticket =
+        ticket.subtenant((number / 4).to_string()).slots(if number % 17 == 0 { 3 } else { 1 });
+    let ticket = if ticket.tenant().ends_with("--h1") { ticket.tier("limited") } else { ticket };
     ticket.class([Class::Bulk, Class::Default, Class::Interactive][number as usize % 3])
 }
 
@@ -94,6 +98,18 @@ async fn unruly_client(server: SocketAddr, seed: u64, end: Instant) {
     }
 }
 
+/// Takes turns for jobs beside the requests, and returns how many it had.
+async fn run_jobs(admission: Admission, end: Instant) -> u64 {
+    let (dispatcher, mut turns) = (admission.dispatcher(), 0);
+    dispatcher.mark_ready(Ticket::new("jobs").class(Class::Interactive));
+    while Instant::now() < end {
+        let _permit = dispatcher.next().await.unwrap().into_permit();
+        turns += 1;
+        sleep(secs(WORK)).await;
+    }
+    turns
+}
+
 fn resident_mib() -> f64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let kib =
@@ -108,7 +124,9 @@ async fn overload_leaves_nothing_behind() {
         secs(std::env::var("SOAK_SECONDS").map_or(15.0, |seconds| seconds.parse().unwrap()));
     let metrics = PrometheusBuilder::new().set_buckets(&[0.1]).unwrap().install_recorder().unwrap();
     let (ceilings, feed) = watch::channel(CapacityRevision::new());
-    let policy = Policy::builder()
+    let policy = Policy::auto()
+        .tier("limited", TenantPolicy::new().request_rate("20/s".parse().unwrap()))
+        .headroom(1)
         .partition("pool", PartitionPolicy::new(SLOTS))
         .queue_budget(24)
         .max_queued_requests_per_tenant(16);
@@ -126,6 +144,7 @@ async fn overload_leaves_nothing_behind() {
     let end = Instant::now() + length;
     let unruly: Vec<_> =
         (0..16).map(|seed| tokio::spawn(unruly_client(server, seed, end))).collect();
+    let jobs = tokio::spawn(run_jobs(admission.clone(), end));
     let operator = async {
         let (mut rng, mut memory) = (fastrand::Rng::with_seed(1), Vec::new());
         while Instant::now() < end {
@@ -144,12 +163,14 @@ async fn overload_leaves_nothing_behind() {
         operator,
     );
     futures::future::try_join_all(unruly).await.unwrap();
+    let turns = jobs.await.unwrap();
+    assert!(turns > 0);
 
     let sum = |name, labels: &[&str]| metric_sum(&metrics.render(), name, labels) as u64;
     let outcomes =
         || ["admitted_total", "rejected_total", "cancelled_total"].map(|name| sum(name, &[]));
     eventually("every request is counted once", || {
-        outcomes().iter().sum::<u64>() == ARRIVED.load(Relaxed)
+        outcomes().iter().sum::<u64>() == ARRIVED.load(Relaxed) + turns
     })
     .await;
     eventually("nothing is held", || {
@@ -160,7 +181,7 @@ async fn overload_leaves_nothing_behind() {
     assert_eq!(sum("settled_cost_total", &[]) + sum("refunds_total", &[]), outcomes()[0]);
     assert!(
         outcomes()[2] > 0
-            && ["displaced", "timed_out", "queue_full"]
+            && ["displaced", "timed_out", "queue_full", "rate_limited"]
                 .iter()
                 .all(|reason| sum("rejected_total", &[&format!("reason={reason}")]) > 0)
     );

@@ -19,3 +19,4 @@ jobs:
       - run: git config --global --add safe.directory '*'
       - run: rustup component add clippy rustfmt
       - run: .ci/run
+      - run: .ci/outside

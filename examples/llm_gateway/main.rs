@@ -67,7 +67,7 @@ async fn simulated_setup() -> Result<(Config, Policy), BoxError> {
 }
 
 async fn run(mut files: Option<Files>) -> Result<(), BoxError> {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).init();
     let mut signals = Signals::new()?;
     let metrics =
         PrometheusBuilder::new().set_buckets(&[0.01, 0.1, 1.0, 10.0, 60.0])?.install_recorder()?;

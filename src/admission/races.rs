@@ -13,8 +13,8 @@ use tokio::time::Instant;
 use super::feed::{Feed, Update};
 use super::registry::Registry;
 use crate::{
-    Admission, CapacityRevision, Charge, PartitionPolicy, Policy, PolicyBuilder, Reason,
-    TenantPolicy, Ticket,
+    Admission, CapacityRevision, Charge, Override, PartitionPolicy, Policy, PolicyBuilder, Rate,
+    Reason, TenantPolicy, Ticket,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -219,4 +219,66 @@ fn mark_ready_against_nothing_to_do() {
         was_ready
     });
     assert_eq!(was_marked_first, [false, true]);
+}
+
+#[test]
+fn a_wide_requests_cancellation_against_the_release_that_it_waits_for() {
+    let held_at_cancel = explore(2, |admission| {
+        let permit = admission.try_acquire(ticket()).unwrap();
+        let wide = admission.acquire(ticket().subtenant("export").slots(2));
+        let behind = admission.acquire(ticket().subtenant("export"));
+        let (release, behind) =
+            (spawn(move || drop(permit)), spawn(move || drop(block_on(behind).unwrap())));
+        let (held, _) = counts(admission);
+        drop(wide);
+        release.join().unwrap();
+        behind.join().unwrap();
+        held
+    });
+    assert_eq!(held_at_cancel, [1, 2]);
+}
+
+#[test]
+fn a_tokens_arrival_against_the_cancellation_of_the_request_that_it_is_for() {
+    let queued_at_cancel = explore(2, |admission| {
+        admission
+            .set_override("acme", Override::unlimited().request_rate(Rate::new(1, TIMEOUT / 4)));
+        admission.try_acquire(ticket()).unwrap().settle(1);
+        let (fickle, next) = (admission.acquire(ticket()), admission.acquire(ticket()));
+        let partition = admission.shared.routes.find(None).0;
+        let timer = spawn(move || {
+            partition.locked(|_, _| ELAPSED.set(TIMEOUT / 4));
+            partition.catch_up();
+        });
+        let (_, queued) = counts(admission);
+        drop(fickle);
+        // There is one token, and it must reach this request whoever had it first.
+        drop(block_on(next).unwrap());
+        timer.join().unwrap();
+        queued
+    });
+    assert_eq!(queued_at_cancel, [1, 2]);
+}
+
+#[test]
+fn a_larger_share_of_a_cap_against_acquire() {
+    let had_to_wait = explore(1, |admission| {
+        admission.set_override("acme", Override::throttle(1));
+        let handle = super::PartitionHandle::new(&admission.shared.routes.find(None).0);
+        let share = move |slots| {
+            let tenants = [(crate::name::Name::new("acme"), slots)].into_iter().collect();
+            handle.set_shares(
+                &Default::default(),
+                &crate::scheduler::CapShares { tenants, peers: 1 },
+            );
+        };
+        share(0);
+        let fleet = spawn(move || share(1));
+        let waiter = admission.acquire(ticket());
+        let (_, queued) = counts(admission);
+        drop(block_on(waiter).unwrap());
+        fleet.join().unwrap();
+        queued == 1
+    });
+    assert_eq!(had_to_wait, [false, true]);
 }

@@ -161,6 +161,9 @@ impl Member {
             lifetime: self.tick * TICKS_IN_A_LEASE,
             // The feed's watcher may not have put the last lease in force yet.
             using: levels.in_flight.max(levels.ceiling).max(self.published),
+            in_flight: PerClass::from_fn(|class| {
+                tenants.iter().map(|tenant| tenant.classes[class].in_flight).sum()
+            }),
             fallback: self.fallback,
             fleet_ceiling,
             wants_standby: false,

@@ -117,7 +117,12 @@ impl Server {
             client.get_multiplexed_async_connection_with_config(&unhurried()).await?;
         match redis::cmd("CLUSTER").arg("SLOTS").query_async(&mut connection).await {
             Ok(slots) => Ok(Greeting::Cluster { node, slots }),
-            Err(error) if error.is_io_error() || !self.learned.is_empty() => Err(error),
+            // A server on its own says that it is no cluster, or its access list keeps it from saying.
+            Err(error)
+                if !matches!(error.code(), Some("ERR" | "NOPERM")) || !self.learned.is_empty() =>
+            {
+                Err(error)
+            }
             Err(_) if self.seeds.len() == 1 => Ok(Greeting::Single(connection)),
             // Replicas would each pick one, and so form several fleets.
             Err(error) => Err((

@@ -5,7 +5,7 @@ local leases_key, reports_key, demands_key, buckets_key = KEYS[1], KEYS[2], KEYS
 local EXPIRY, WARM_UNTIL, TICK, GRANTED, HELD, CEILING, DEMAND, MET, UNMET_WEIGHT, WEIGHT =
   1, 2, 3, 4, 5, 6, 7, 8, 9, 10
 -- A lease of release 0.1 lacks these. One without CLASSES has all its demand in the default class.
-local WANTS_STANDBY, EMPTY_HANDED, LOG_PRICES, PRICES, CLASSES = 11, 12, 13, 14, 15
+local WANTS_STANDBY, EMPTY_HANDED, LOG_PRICES, PRICES, OPEN_GRANTED, OPEN_HELD, CLASSES = 11, 12, 13, 14, 15, 16, 17
 local DEFAULT_CLASS, TOP_CLASS = 2, 4
 
 -- The report.
@@ -23,8 +23,9 @@ local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local id, lifetime, tick, using, fallback, ceiling = text(), number(), number(), number(), number(), number()
 local mine = { now + lifetime, 0, tick, 0, 0, ceiling }
 for field = DEMAND, PRICES do mine[field] = number() end
-local headroom, promotion_share, reserved = number(), number(), {}
+local headroom, promotion_share, reserved, in_flight = number(), number(), {}, {}
 for class = 1, TOP_CLASS do reserved[class] = number() end
+for class = 1, TOP_CLASS do in_flight[class] = number() end
 for i = 1, number() do
   mine[CLASSES] = mine[CLASSES] or {}
   mine[CLASSES][i] = { number(), number(), number(), number(), number() }
@@ -73,7 +74,7 @@ local function plus(a, b)
 end
 
 local before, own, after, lapsed, last = new_sum(), new_sum(), new_sum(), {}, nil
-local held_by_others, warm_until, last_expiry = 0, nil, now + lifetime
+local held_by_others, open_held_by_others, warm_until, last_expiry = 0, 0, nil, now + lifetime
 local stored = redis.call('HGETALL', leases_key)
 for i = 1, #stored, 2 do
   local replica, lease = stored[i], cmsgpack.unpack(stored[i + 1])
@@ -89,6 +90,7 @@ for i = 1, #stored, 2 do
     else
       add(replica < id and before or after, lease)
       held_by_others = held_by_others + lease[HELD]
+      open_held_by_others = open_held_by_others + (lease[OPEN_HELD] or lease[HELD])
       if lease[CEILING] < ceiling then ceiling = lease[CEILING] end
       if lease[EXPIRY] > last_expiry then last_expiry = lease[EXPIRY] end
     end
@@ -171,23 +173,34 @@ local target = my_headroom + rounded(function(sum)
   for class = 1, TOP_CLASS do slots = slots + due(sum, class) + by_demand * sum[class].demand / math.max(demand, 1e-9) end
   return slots
 end, SHIFTING)
-local my_reserved = {}
+local my_reserved, my_spare, spare, open_in_flight = {}, my_headroom, headroom, 0
+local is_spare_awaited = mine[EMPTY_HANDED] > 0 and mine[EMPTY_HANDED] <= my_headroom
 for class = 1, TOP_CLASS do
   local free = rounded(function(sum) return unused[class] * sum.current / all.current end, FIXED)
   local used = rounded(function(sum) return reserved[class] * due(sum, class) / math.max(allotted[class], 1e-9) end, SHIFTING)
   target, my_reserved[class] = target + free, free + used
+  my_spare, spare = my_spare + free + used, spare + unused[class] + reserved[class]
+  open_in_flight = open_in_flight + math.max(in_flight[class] - used, 0)
+  is_spare_awaited = is_spare_awaited or in_flight[class] < used
 end
 
 -- The lease.
 
-local kept = last and last[GRANTED] or 0
+local kept, open_kept = last and last[GRANTED] or 0, last and last[OPEN_GRANTED] or 0
 if now < mine[WARM_UNTIL] then
   -- What it has in use stands for the lease that may have been lost.
   target, kept = math.min(target, math.max(using, fallback)), math.max(kept, using)
+  open_kept = math.max(open_kept, using - my_spare)
 end
+-- Slots that are open to all never grow at the cost of spare ones, even while others cannot drain to their target.
+local due_slots, open = target, math.max(math.floor(ceiling - spare + 1e-6) - open_held_by_others, open_kept)
+open = math.max(math.min(open, target - my_spare), 0)
+-- A request that is due a spare slot does not wait for this replica to drain to its target.
+if is_spare_awaited then target = math.max(open, open_in_flight) + my_spare else target = math.min(target, open + my_spare) end
 mine[GRANTED] = math.min(target, math.max(ceiling - held_by_others, kept))
+mine[OPEN_GRANTED] = math.min(open, mine[GRANTED])
 -- A slot that is taken away stays held until the replica reports that it has let go of it.
-mine[HELD] = math.max(mine[GRANTED], using)
+mine[HELD], mine[OPEN_HELD] = math.max(mine[GRANTED], using), math.max(mine[OPEN_GRANTED], open_in_flight)
 
 -- Rates. A bucket's score is the time at which it will be full.
 
@@ -254,6 +267,7 @@ local function replace_report(replica, new_names, new_demands, new_caps)
 end
 
 redis.call('HSET', leases_key, id, cmsgpack.pack(mine))
+redis.call('PEXPIRE', leases_key, last_expiry - now)
 for _, replica in ipairs(lapsed) do
   replace_report(replica, {}, {}, {})
   if replica ~= id then redis.call('HDEL', leases_key, replica) end
@@ -263,9 +277,9 @@ for i = 1, #names do
   if caps[i] then claims[#claims + 1] = demands[i] end
 end
 if lifetime == 0 then redis.call('HDEL', leases_key, id) end
-for i = 1, 3 do redis.call('PEXPIRE', KEYS[i], last_expiry - now) end
+for _, key in ipairs({ reports_key, demands_key }) do redis.call('PEXPIRE', key, last_expiry - now) end
 
 -- A reply loses the fraction of a number.
 for class = 1, TOP_CLASS do levels[class] = tostring(levels[class]) end
 local price = tostring(math.exp(all.log_prices / math.max(all.prices, 1)))
-return { mine[GRANTED], target, all.replicas, ceiling, my_headroom, my_reserved, levels, price, totals, claims, missing }
+return { mine[GRANTED], math.max(due_slots, target), all.replicas, ceiling, my_headroom, my_reserved, levels, price, totals, claims, missing }

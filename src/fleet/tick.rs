@@ -24,6 +24,7 @@ pub(super) struct Report {
     pub(super) lifetime: Duration,
     /// The most slots that the replica has in use, or could until it hears back.
     pub(super) using: usize,
+    pub(super) in_flight: PerClass<usize>,
     pub(super) fallback: usize,
     pub(super) fleet_ceiling: usize,
     pub(super) wants_standby: bool,
@@ -52,7 +53,12 @@ impl Report {
         call.arg(&[0, 1, 2, 3].map(sum));
         call.arg((self.wants_standby, empty_handed, self.prices.sum_of_logs, self.prices.count));
         let Totals { spare, promotion_share, .. } = self.totals;
-        call.arg((slots(spare.headroom), promotion_share, &spare.reserved.0.map(slots)));
+        call.arg((
+            slots(spare.headroom),
+            promotion_share,
+            &spare.reserved.0.map(slots),
+            &self.in_flight.0,
+        ));
 
         let mut listed: Vec<_> =
             Class::ALL.into_iter().filter(|&class| classes[class].slots > 0.0).collect();

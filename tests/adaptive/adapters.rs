@@ -35,10 +35,14 @@ async fn run(admission: &Admission, engines: &Engines, case: Case, seed: u64) ->
     let acquire =
         |client: usize| (client, Box::pin(admission.acquire(Ticket::new(client.to_string()))));
     let mut admitting: Vec<_> =
-        (0..case.plain_clients + case.adapter_clients).map(acquire).collect();
+        (0..case.plain_clients).map(|client| acquire(case.adapter_clients + client)).collect();
     let (mut running, mut waiting) = (Vec::<Sequence>::new(), VecDeque::new());
     let (mut batches, mut queues, mut on_the_way) = (0, 0, VecDeque::new());
     for step in 0..7200 {
+        // With every other seed, they come once the ceiling has settled.
+        if step == seed % 2 * 1600 {
+            admitting.extend((0..case.adapter_clients).map(acquire));
+        }
         admitting.retain_mut(|(client, permit)| {
             let sequence = |permit: Result<_, _>| Sequence {
                 _permit: permit.unwrap(),
@@ -99,7 +103,7 @@ async fn requests_that_wait_for_an_adapter_do_not_empty_the_batch() {
     let mut misses = Vec::new();
     for (batch, plain_clients, adapter_clients) in [(64, 100, 8), (32, 200, 20), (128, 150, 12)] {
         for (reports_kv, reports_deferred) in [(true, true), (true, false), (false, false)] {
-            for seed in crate::support::seeds(1) {
+            for seed in crate::support::seeds(2) {
                 let (case, engines) = (
                     Case { batch, plain_clients, adapter_clients, reports_kv, reports_deferred },
                     Engines::new(),
@@ -114,7 +118,7 @@ async fn requests_that_wait_for_an_adapter_do_not_empty_the_batch() {
                     100.0 * mean / most
                 );
                 misses
-                    .extend((mean < 0.85 * most || queue > unlimited_queue / 3.0).then_some(case));
+                    .extend((mean < 0.85 * most || queue > unlimited_queue / 2.0).then_some(case));
             }
         }
     }

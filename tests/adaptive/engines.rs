@@ -82,6 +82,7 @@ async fn headroom_does_not_keep_it_from_growing() {
         // The one replica must first work off what the fallback let in.
         sleep(secs(8.0 * SETTLING_SECONDS)).await;
         let measured = fleet.measure(120).await;
+
         assert!(
             measured.tokens_a_second > 0.85 * best && measured.waiting_per_replica < 2.0,
             "{measured:?}"

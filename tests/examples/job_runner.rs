@@ -27,6 +27,7 @@ async fn become_worker() {
 #[tokio::test]
 async fn killing_a_worker_loses_no_job() {
     become_worker().await;
+    let _alone = crate::MACHINE.write().await;
     let folder = tempfile::tempdir().unwrap();
     let database = folder.path().join("jobs");
     let store = Store::create(&database).unwrap();
@@ -46,6 +47,7 @@ async fn killing_a_worker_loses_no_job() {
 #[tokio::test]
 async fn a_new_tenants_job_does_not_wait_behind_a_backlog() {
     become_worker().await;
+    let _alone = crate::MACHINE.write().await;
     let folder = tempfile::tempdir().unwrap();
     let database = folder.path().join("jobs");
     let store = Store::create(&database).unwrap();

@@ -25,14 +25,19 @@ use tonic::Code;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 use tower_fair_admission::CapacityRevision;
 
+/// These tests run on the real clock, so those that load the machine must not run beside any other.
+static MACHINE: tokio::sync::RwLock<()> = tokio::sync::RwLock::const_new(());
+
 #[tokio::test]
 async fn noisy_neighbor_serves_quiet_tenants_only_with_fair_admission() {
     use noisy_neighbor::{
         PATIENT, behind_fair_admission, behind_tower, flood::Flood, policy, policy_with_headroom,
         serve,
     };
+    let _alone = MACHINE.write().await;
     let quiet_lost = async |app, noisy| {
-        let flood = Flood { noisy_tenants: noisy, length: secs(1.0), ..PATIENT };
+        let flood =
+            Flood { noisy_tenants: noisy, noisy_rate: 2000.0, length: secs(1.5), ..PATIENT };
         let outcomes = flood.run(serve(app).await.unwrap()).await.unwrap();
         assert!(
             outcomes[4..].iter().any(|noisy| noisy.latencies.len() < noisy.sent),
@@ -49,6 +54,7 @@ async fn noisy_neighbor_serves_quiet_tenants_only_with_fair_admission() {
 async fn noisy_neighbor_serves_impatient_quiet_tenants_with_no_numbers() {
     use noisy_neighbor::flood::{Flood, Outcome};
     use noisy_neighbor::{IMPATIENT, app_with_pool, limits::Limit, serve};
+    let _alone = MACHINE.write().await;
     let quiet_served = async |limit: Limit| {
         let server = serve(limit.around(app_with_pool())).await.unwrap();
         let outcomes = Flood { length: secs(3.0), ..IMPATIENT }.run(server).await.unwrap();
@@ -59,6 +65,7 @@ async fn noisy_neighbor_serves_impatient_quiet_tenants_with_no_numbers() {
 
 #[tokio::test]
 async fn axum_server_streams_reports_and_shuts_down_gracefully() {
+    let _quiet = MACHINE.read().await;
     let ((listener, address), (stop, stopped)) = (listen().await, oneshot::channel::<()>());
     let server = tokio::spawn(axum_server::serve(listener, stopped));
     let metric =
@@ -137,6 +144,7 @@ async fn tonic_server_holds_slots_for_streams_and_gives_clients_the_right_status
 
 #[tokio::test]
 async fn shared_upstream_is_refused_far_less_with_the_layer() {
+    let _alone = MACHINE.write().await;
     let run = async |has_layer| shared_upstream::run(has_layer, secs(2.0)).await.unwrap();
     let (([.., alone], refused_alone), ([.., fair], refused_fair)) =
         (run(false).await, run(true).await);

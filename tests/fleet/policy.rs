@@ -250,7 +250,7 @@ async fn a_quota_is_spent_once_and_outlasts_the_replicas() {
     eventually("only the buckets are left", || command::<usize>(&server, &["DBSIZE"]) == 1).await;
 
     let [later] = replicas(&server, &policy.queue_timeout(secs(10.0)));
-    later.admission.acquire(Ticket::new("limited")).await.unwrap();
+    drop(later.admission.acquire(Ticket::new("limited")).await.unwrap());
     sleep(secs(0.6)).await;
     assert_eq!(
         later.admission.acquire(Ticket::new("limited")).await.unwrap_err().reason(),

@@ -147,15 +147,17 @@ impl EngineController {
         };
         let (running, waiting) = (sum(|it| it.running as f64), sum(|it| it.waiting as f64));
         let count = fresh.len() as f64;
-        let slots = self.mean_slots().unwrap_or(0.0) + SPARE + TOLERATED_WAITING / 2.0;
+        let slots = self.mean_slots().unwrap_or(0.0) + SPARE;
         let kv_cache_use = sum(|it| it.kv_cache_use.unwrap_or(f64::NAN)) / count;
         let is_at_limit = running >= sum(|it| it.limit.map_or(f64::INFINITY, |limit| limit as f64));
         let has_room = (!kv_cache_use.is_nan()).then_some(kv_cache_use < ROOMY_KV_USE);
         let load = Load {
             running,
             waiting,
-            is_at_ceiling: seen.queued() > 0
-                && running + waiting <= (count * slots + self.probe.deferred()) * 1.1,
+            replicas: count,
+            // A replica without a queue would take the step, and so tell nothing about the others.
+            can_probe: seen.queued() > 0 && fresh.values().all(|it| it.report.waiting > 0),
+            excess: (running + waiting - count * slots - self.probe.deferred()).max(0.0),
             has_room: if is_at_limit { Some(false) } else { has_room },
         };
         let found = self.probe.observe(load, seen.elapsed.as_secs_f64());

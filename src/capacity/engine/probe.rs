@@ -6,35 +6,51 @@
 //! downwards finds that they have gone.
 
 /// The first step, as a part of the running requests. It doubles after each success.
-const FIRST_STEP: f64 = 0.1;
+const FIRST_STEP: f64 = 0.08;
 const LARGEST_STEP: f64 = 0.4;
 /// How long the engines are watched once a step has reached them.
-const WATCH_SECONDS: f64 = 1.5;
+const WATCH_SECONDS: f64 = 1.0;
 /// A step that has not reached them by then tells nothing.
 const PATIENCE_SECONDS: f64 = 15.0;
-const FIRST_REST_SECONDS: f64 = 3.0;
-const LONGEST_REST_SECONDS: f64 = 120.0;
+/// After a step has worked, the next one comes soon, since a step can fail by chance.
+/// The rest grows with each failure, and a batch that shrinks ends it.
+const SHORT_REST_SECONDS: f64 = 1.5;
+const LONG_REST_SECONDS: f64 = 180.0;
+
+/// Unless the batch has shrunk, a queue must have stood for this long.
+const STANDING_SECONDS: f64 = 15.0;
 
 /// The sum of the engines' reports.
 #[derive(Clone, Copy)]
 pub(super) struct Load {
     pub(super) running: f64,
     pub(super) waiting: f64,
-    /// Whether the engines hold no more than the ceiling lets in, and the admission has more for them.
-    pub(super) is_at_ceiling: bool,
+    pub(super) replicas: f64,
+    /// Whether a step would reach the queues.
+    pub(super) can_probe: bool,
+    /// How many more they hold than the ceiling lets in.
+    pub(super) excess: f64,
     /// What the KV cache says about room, if it is reported.
     pub(super) has_room: Option<bool>,
 }
 
+impl Load {
+    fn batch(self) -> f64 {
+        self.running / self.replicas
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 enum State {
-    Resting { seconds: f64, peak_running: f64 },
+    Resting { seconds: f64, peak_batch: f64 },
     Moving(Experiment),
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Experiment {
     step: f64,
+    /// It is added to the step, which would otherwise let nothing in.
+    excess: f64,
     running_before: f64,
     waiting_before: f64,
     seconds: f64,
@@ -52,10 +68,10 @@ pub(super) struct Probe {
 impl Probe {
     pub(super) fn new() -> Self {
         Self {
-            state: State::Resting { seconds: 0.0, peak_running: 0.0 },
+            state: State::Resting { seconds: LONG_REST_SECONDS, peak_batch: 0.0 },
             deferred: 0.0,
             relative_step: FIRST_STEP,
-            rest_seconds: FIRST_REST_SECONDS,
+            rest_seconds: LONG_REST_SECONDS,
         }
     }
 
@@ -66,15 +82,19 @@ impl Probe {
 
     /// What to add to the ceiling, while an experiment runs. Nothing else should move it meanwhile.
     pub(super) fn step(&self) -> Option<f64> {
-        if let State::Moving(experiment) = self.state { Some(experiment.step) } else { None }
+        if let State::Moving(experiment) = self.state {
+            Some(experiment.step + experiment.excess)
+        } else {
+            None
+        }
     }
 
     /// Returns the slots that the engines have just been shown to have beyond those known.
     pub(super) fn observe(&mut self, load: Load, elapsed: f64) -> f64 {
         match self.state {
-            State::Resting { seconds, peak_running } => {
-                self.rest(load, seconds + elapsed, peak_running.max(load.running));
-                if load.waiting == 0.0 {
+            State::Resting { seconds, peak_batch } => {
+                self.rest(load, seconds + elapsed, peak_batch.max(load.batch()));
+                if load.waiting == 0.0 || load.has_room == Some(false) {
                     self.deferred *= (-elapsed / 8.0).exp();
                 }
                 0.0
@@ -83,29 +103,33 @@ impl Probe {
         }
     }
 
-    fn rest(&mut self, load: Load, seconds: f64, peak_running: f64) {
-        self.state = State::Resting { seconds, peak_running };
-        // A batch that the KV cache limits varies by itself, so only a deep fall is suspect there.
-        let has_shrunk =
-            load.running < peak_running * if load.has_room == Some(true) { 0.9 } else { 0.7 };
-        if has_shrunk {
-            self.rest_seconds = FIRST_REST_SECONDS;
-        }
-        if !load.is_at_ceiling
-            || load.waiting == 0.0
-            || (seconds < self.rest_seconds && !has_shrunk)
-        {
-            return;
-        }
-        if load.has_room == Some(false) {
-            self.begin_downwards(load)
+    fn rest(&mut self, load: Load, seconds: f64, peak_batch: f64) {
+        // A queue for room empties now and then. One of deferred requests does not.
+        let seconds = if load.can_probe {
+            seconds
         } else {
-            self.begin_upwards(load)
+            seconds.min(self.rest_seconds - STANDING_SECONDS)
+        };
+        self.state = State::Resting { seconds, peak_batch };
+        let is_settled = load.excess <= load.replicas + 0.1 * load.running;
+        // A batch that the KV cache limits varies by itself, and most of all while it fills from empty.
+        let usual_least = match (load.has_room, is_settled) {
+            (Some(true), _) => 0.9,
+            (_, true) => 0.7,
+            (_, false) => 0.5,
+        };
+        let has_shrunk = load.batch() < peak_batch * usual_least;
+        let is_due = has_shrunk || (is_settled && seconds >= self.rest_seconds);
+        if is_due && load.can_probe && load.has_room != Some(false) {
+            if has_shrunk {
+                self.rest_seconds = SHORT_REST_SECONDS;
+            }
+            self.begin_upwards(load);
         }
     }
 
     fn begin_upwards(&mut self, load: Load) {
-        self.begin((load.running * self.relative_step).round().max(1.0), load);
+        self.begin((load.running * self.relative_step).ceil().max(1.0), load);
     }
 
     fn begin_downwards(&mut self, load: Load) {
@@ -115,15 +139,21 @@ impl Probe {
 
     fn begin(&mut self, step: f64, load: Load) {
         let (running_before, waiting_before) = (load.running, load.waiting);
-        let experiment =
-            Experiment { step, running_before, waiting_before, seconds: 0.0, watched_seconds: 0.0 };
+        let experiment = Experiment {
+            step,
+            excess: load.excess,
+            running_before,
+            waiting_before,
+            seconds: 0.0,
+            watched_seconds: 0.0,
+        };
         self.state = State::Moving(experiment);
     }
 
     fn end(&mut self, load: Load) {
-        self.state = State::Resting { seconds: 0.0, peak_running: load.running };
+        self.state = State::Resting { seconds: 0.0, peak_batch: load.batch() };
         self.relative_step = FIRST_STEP;
-        self.rest_seconds = (4.0 * self.rest_seconds).min(LONGEST_REST_SECONDS);
+        self.rest_seconds = (4.0 * self.rest_seconds).min(LONG_REST_SECONDS);
     }
 
     fn watch(&mut self, mut experiment: Experiment, load: Load, elapsed: f64) -> f64 {
@@ -144,8 +174,8 @@ impl Probe {
                 (true, true) => {
                     let known = std::mem::replace(&mut self.deferred, waiting_before);
                     self.relative_step = (2.0 * self.relative_step).min(LARGEST_STEP);
-                    self.rest_seconds = FIRST_REST_SECONDS;
-                    self.state = State::Resting { seconds: f64::MAX, peak_running: load.running };
+                    self.rest_seconds = SHORT_REST_SECONDS;
+                    self.state = State::Resting { seconds: f64::MAX, peak_batch: load.batch() };
                     return gained + (known - waiting_before).max(0.0);
                 }
                 // The step must first leave the engines again, so it is taken back with the next one.

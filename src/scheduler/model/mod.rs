@@ -10,16 +10,20 @@ use std::time::Duration;
 use proptest::collection::vec;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use self::operations::{Operation, Setup, operation, setup};
+use self::operations::{Constants, Operation, Setup, constants, operation, setup};
 use self::reference::{Reference, Stage};
-use super::{Cursor, Event, Events, Kind, Outcome, Scheduler, Throttle, Time};
+use super::{CapShares, Cursor, Event, Events, Kind, Outcome, Scheduler, Throttle, Time};
 use crate::name::Name;
-use crate::policy::Charge;
+
 use crate::rejection::Reason;
 
 fn take(events: &mut Events) -> Vec<Event> {
     let events = std::mem::take(events);
-    events.iter().copied().filter(|event| event.kind != Kind::UnknownTier).collect()
+    events
+        .iter()
+        .copied()
+        .filter(|event| !matches!(event.kind, Kind::UnknownTier | Kind::OverRate { .. }))
+        .collect()
 }
 
 fn is_held(stage: Stage) -> bool {
@@ -29,15 +33,15 @@ fn is_held(stage: Stage) -> bool {
 struct Run {
     scheduler: Scheduler,
     reference: Reference,
-    charge: Charge,
+    constants: Constants,
     now: Time,
 }
 
 impl Run {
-    fn new(setup: &Setup, charge: Charge) -> Self {
-        let (rules, limits) = setup.build(charge);
+    fn new(setup: &Setup, constants: Constants) -> Self {
+        let (rules, limits) = setup.build(constants);
         let reference = Reference::new(rules.clone(), limits.clone());
-        Self { scheduler: Scheduler::new(rules, limits, 7), reference, charge, now: Time::ZERO }
+        Self { scheduler: Scheduler::new(rules, limits, 7), reference, constants, now: Time::ZERO }
     }
 
     /// The position in the reference of the nth request, counting round, whose stage is wanted.
@@ -106,7 +110,7 @@ impl Run {
                 reference.meter(position, cost);
             }
             (&Operation::Conclude(_, outcome), Some((position, id))) => {
-                scheduler.conclude(id, outcome, events);
+                scheduler.conclude_early(id, outcome, events);
                 reference.conclude(position, outcome);
             }
             (Operation::Hold(_), Some((position, id))) => {
@@ -121,7 +125,7 @@ impl Run {
                 scheduler.set_adaptive_ceiling(ceiling, events);
             }
             (Operation::Reconfigure(setup), _) => {
-                let (rules, limits) = setup.build(self.charge);
+                let (rules, limits) = setup.build(self.constants);
                 reference.reconfigure(rules.clone(), limits.clone());
                 let (_, mut progress) = scheduler.reconfigure(rules, limits, self.now);
                 while scheduler.reconfigure_step(&mut progress, events) {}
@@ -140,6 +144,17 @@ impl Run {
                 let mut left = scheduler.set_override(&tenant, throttle, events);
                 while evict && scheduler.evict_step(&tenant, Reason::Blocked, &mut left, events) {}
                 scheduler.resume(events);
+            }
+            (&Operation::Share { spare, cap }, _) => {
+                // The two apply one after the other, and each may start requests.
+                let mut caps = CapShares::default();
+                caps.tenants.extend(cap.map(|cap| (Name::new("a"), cap)));
+                reference.share_caps(&caps);
+                scheduler.set_cap_shares(&caps, events);
+                reference.follow(&take(events));
+                reference.spare_share = spare;
+                scheduler.set_spare_share(spare);
+                scheduler.set_adaptive_ceiling(reference.adaptive_ceiling, events);
             }
             (Operation::Close, _) => {
                 reference.closed = true;
@@ -179,9 +194,17 @@ fn every_decision_agrees_with_the_naive_reference() {
         failure_persistence: None,
         ..Config::default()
     };
-    let runs = (setup(), proptest::bool::ANY, vec(operation(), 0..400));
-    let result = TestRunner::new(config).run(&runs, |(setup, by_cost, operations)| {
-        let mut run = Run::new(&setup, if by_cost { Charge::Cost } else { Charge::SlotTime });
+    let runs = (setup(), constants(), vec(operation(), 0..400));
+    let result = TestRunner::new(config).run(&runs, |(setup, constants, mut operations)| {
+        for operation in operations.iter_mut().filter(|_| !constants.has_subtenants) {
+            if let Operation::Arrive(ticket)
+            | Operation::TryRun(ticket)
+            | Operation::Adopt(ticket) = operation
+            {
+                ticket.subtenant = None;
+            }
+        }
+        let mut run = Run::new(&setup, constants);
         operations.iter().for_each(|operation| run.step(operation));
         run.finish();
         Ok(())

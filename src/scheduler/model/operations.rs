@@ -7,9 +7,11 @@ use proptest::option::weighted;
 use proptest::prelude::*;
 use proptest::sample::select;
 
+use super::reference::RATE_LIMITED;
 use crate::policy::{Charge, Limits, Rules};
-use crate::scheduler::Outcome;
-use crate::{Class, Policy, PolicyBuilder, ProfilePolicy, TenantPolicy, Ticket};
+use crate::scheduler::{Outcome, SpareSlots};
+use crate::ticket::PerClass;
+use crate::{Class, Policy, PolicyBuilder, ProfilePolicy, Rate, TenantPolicy, Ticket};
 
 /// A number picks among the requests that the operation can apply to.
 #[derive(Clone, Debug)]
@@ -29,15 +31,35 @@ pub(super) enum Operation {
     Reconfigure(Box<Setup>),
     Progress(usize),
     Override { tenant: &'static str, max_in_flight: Option<u32>, lifetime: Duration, evict: bool },
+    Share { spare: Option<SpareSlots>, cap: Option<u32> },
     Close,
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Setup(PolicyBuilder);
 
+/// What stays the same throughout a run.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Constants {
+    charge: Charge,
+    rate: Option<Rate>,
+    pub(super) has_subtenants: bool,
+}
+
+pub(super) fn constants() -> impl Strategy<Value = Constants> {
+    let rate = (select(&[5, 50, 1000]), 1..4u64)
+        .prop_map(|(millis, burst)| Rate::new(1, Duration::from_millis(millis)).burst(burst));
+    (select(&[Charge::Cost, Charge::SlotTime]), weighted(0.3, rate), proptest::bool::weighted(0.3))
+        .prop_map(|(charge, rate, has_subtenants)| Constants { charge, rate, has_subtenants })
+}
+
 impl Setup {
-    pub(super) fn build(&self, charge: Charge) -> (Arc<Rules>, Limits) {
-        let rules = self.0.clone().charge(charge).build().unwrap().rules;
+    pub(super) fn build(&self, Constants { charge, rate, .. }: Constants) -> (Arc<Rules>, Limits) {
+        let limit = |policy: PolicyBuilder, rate| {
+            policy.tenant(RATE_LIMITED, TenantPolicy::new().request_rate(rate))
+        };
+        let rules =
+            rate.into_iter().fold(self.0.clone().charge(charge), limit).build().unwrap().rules;
         let limits = rules.partitions.at(0).clone();
         (rules, limits)
     }
@@ -61,6 +83,7 @@ fn ticket() -> impl Strategy<Value = Ticket> {
         select(&["a", "a", "a", "b", "b", "c", "d", "e"]),
         weighted(0.4, select(&["p", "q"])),
         weighted(0.3, select(&["g", "h"])),
+        weighted(0.7, select(&["u", "u", "v"])),
     );
     (
         names,
@@ -70,14 +93,17 @@ fn ticket() -> impl Strategy<Value = Ticket> {
         weighted(0.2, duration()),
         weighted(0.3, select(&["free", "pro"])),
     )
-        .prop_map(|((tenant, profile, group), class, cost, weight, timeout, tier)| {
-            let mut ticket = Ticket::new(tenant).class(class).cost(cost);
-            ticket = profile.into_iter().fold(ticket, Ticket::profile);
-            ticket = group.into_iter().fold(ticket, Ticket::group);
-            ticket = tier.into_iter().fold(ticket, Ticket::tier);
-            ticket = weight.into_iter().fold(ticket, Ticket::weight);
-            timeout.into_iter().fold(ticket, Ticket::timeout)
-        })
+        .prop_map(
+            |((tenant, profile, group, subtenant), class, cost, weight, timeout, tier)| {
+                let mut ticket = Ticket::new(tenant).class(class).cost(cost);
+                ticket = profile.into_iter().fold(ticket, Ticket::profile);
+                ticket = group.into_iter().fold(ticket, Ticket::group);
+                ticket = subtenant.into_iter().fold(ticket, Ticket::subtenant);
+                ticket = tier.into_iter().fold(ticket, Ticket::tier);
+                ticket = weight.into_iter().fold(ticket, Ticket::weight);
+                timeout.into_iter().fold(ticket, Ticket::timeout)
+            },
+        )
 }
 
 /// Each option is on in about one policy in five.
@@ -157,6 +183,8 @@ fn plain_policy() -> impl Strategy<Value = PolicyBuilder> {
 pub(super) fn operation() -> impl Strategy<Value = Operation> {
     let nth = || 0..64usize;
     let outcome = prop_oneof![cost().prop_map(Outcome::Settled), Just(Outcome::Refunded)];
+    let spare = (0..3usize, [0..2usize, 0..1, 0..3, 0..1])
+        .prop_map(|(headroom, reserved)| SpareSlots { headroom, reserved: PerClass(reserved) });
     prop_oneof![
             360 => ticket().prop_map(Operation::Arrive),
             10 => ticket().prop_map(Operation::TryRun),
@@ -174,6 +202,7 @@ pub(super) fn operation() -> impl Strategy<Value = Operation> {
             30 => nth().prop_map(Operation::Progress),
     4 => (select(&["a", "b"]), weighted(0.7, 0..3u32), duration(), proptest::bool::ANY)
         .prop_map(|(tenant, max_in_flight, lifetime, evict)| Operation::Override { tenant, max_in_flight, lifetime, evict }),
+    4 => (weighted(0.7, spare), weighted(0.7, 0..3u32)).prop_map(|(spare, cap)| Operation::Share { spare, cap }),
     1 => Just(Operation::Close),
         ]
 }

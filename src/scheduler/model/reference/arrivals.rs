@@ -27,7 +27,7 @@ impl Reference {
         (Lane { class, profile }, group)
     }
 
-    fn timeout(&self, ticket: &Ticket) -> Duration {
+    pub(super) fn timeout(&self, ticket: &Ticket) -> Duration {
         let class = self.describe(ticket).0.class;
         self.limits.queue_timeout[class].min(ticket.timeout.unwrap_or(Duration::MAX))
     }
@@ -40,6 +40,7 @@ impl Reference {
             self.arrivals.entry(lane.clone()).or_default().push(self.last_arrival);
         } else {
             timeout = timeout.max(GRACE);
+            self.take_token(&ticket.tenant);
         }
         self.ticket_weights
             .insert(ticket.tenant.clone(), ticket.weight.map_or(1.0, |weight| weight.get()));
@@ -53,6 +54,7 @@ impl Reference {
             guards: 0,
             is_responding: false,
             tenant: ticket.tenant.clone(),
+            subtenant: ticket.subtenant.clone(),
             lane,
             group,
             cost: ticket.cost,
@@ -72,10 +74,11 @@ impl Reference {
         events: &[Event],
     ) {
         let screened = self.screen(ticket);
-        let mut events = self.follow_prelude(events);
+        let (mut events, rate_wait) = self.follow_prelude(ticket, events);
+        let screened = screened.and(screen_rate(rate_wait, self.timeout(ticket)));
         if screened.is_err() {
             assert_eq!(result.err().map(|verdict| verdict.reason), screened.err());
-        } else if self.can_run(ticket) {
+        } else if self.can_run(ticket) && rate_wait.is_zero() {
             self.add(ticket, result.unwrap(), self.first_stage(ticket));
         } else {
             let place = self.place_for(ticket);
@@ -108,7 +111,12 @@ impl Reference {
 
     /// Follows what happens before the ticket itself is seen to. Its new tier can let its tenant's
     /// backlog run or preempt, and its want of a slot can reclaim grants that nobody collected.
-    fn follow_prelude<'a>(&mut self, events: &'a [Event]) -> &'a [Event] {
+    /// Its wait for a token is judged between the two.
+    fn follow_prelude<'a>(
+        &mut self,
+        ticket: &Ticket,
+        events: &'a [Event],
+    ) -> (&'a [Event], Duration) {
         let is_for_the_ticket = |event: &Event| {
             !matches!(
                 event.kind,
@@ -119,8 +127,14 @@ impl Reference {
             )
         };
         let (before, rest) = events.split_at(events.iter().position(is_for_the_ticket).unwrap());
-        self.follow(before);
-        rest
+        let is_reclaim =
+            |event: &Event| matches!(event.kind, Kind::Rejected { reason: Reason::TimedOut, .. });
+        let (by_tier, reclaims) =
+            before.split_at(before.iter().position(is_reclaim).unwrap_or(before.len()));
+        self.follow(by_tier);
+        let rate_wait = self.wait_for_rate(ticket);
+        self.follow(reclaims);
+        (rest, rate_wait)
     }
 
     pub(in super::super) fn try_start(
@@ -130,7 +144,8 @@ impl Reference {
         events: &[Event],
     ) {
         let screened = self.screen(ticket);
-        let events = self.follow_prelude(events);
+        let (events, rate_wait) = self.follow_prelude(ticket, events);
+        let screened = screened.and(screen_rate(rate_wait, Duration::ZERO));
         let reason = result.err().map(|verdict| verdict.reason);
         if screened.is_err() || !self.can_run(ticket) {
             assert_eq!(reason, screened.err().or(Some(Reason::QueueFull)));
@@ -150,4 +165,8 @@ impl Reference {
         self.add(ticket, id, Stage::Running);
         self.requests.last_mut().unwrap().preemptible = None;
     }
+}
+
+fn screen_rate(wait: Duration, patience: Duration) -> Result<(), Reason> {
+    if wait > patience { Err(Reason::RateLimited) } else { Ok(()) }
 }

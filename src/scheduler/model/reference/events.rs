@@ -16,6 +16,10 @@ impl Reference {
                 else {
                     panic!("an unasked outcome")
                 };
+                // Its refund may give its tenant a token, but the choice has been made by then.
+                if reason == Reason::Preempted {
+                    self.check_preemption(self.position(id));
+                }
                 self.conclude(
                     self.position(id),
                     if reason == Reason::Idle { Outcome::Unsettled } else { Outcome::Refunded },
@@ -32,7 +36,7 @@ impl Reference {
                         (Stage::Waiting, Claim::Place) | (Stage::Granted, Claim::Slot)
                     ));
                     match reason {
-                        Reason::TimedOut => {
+                        Reason::TimedOut | Reason::RateLimited => {
                             assert!(request.deadline <= self.now, "expired early")
                         }
                         Reason::QueueFull | Reason::TenantQueueFull => {
@@ -57,6 +61,7 @@ impl Reference {
                         Reason::Idle => {
                             assert!(self.requests[position].idle_at.unwrap() <= self.now)
                         }
+                        _ if self.preempting.is_some() => {}
                         _ => self.check_preemption(position),
                     }
                     self.requests[position].stage = Stage::Revoked(reason);

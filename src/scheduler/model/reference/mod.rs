@@ -2,25 +2,30 @@
 //!
 //! It predicts each decision but two: the fair queue's choice of tenant, and the victim among short
 //! queues. It requires only that those be some tenant's oldest or newest request. The fairness tests
-//! check those choices by their results.
+//! check those choices by their results. It knows no wide requests and no turns of a dispatcher.
 
 mod arrivals;
 mod events;
 mod invariants;
 mod options;
 mod places;
+mod rates;
 mod turns;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::name::Name;
+use crate::name::{Name, NameMap};
 use crate::policy::{Limits, Rules};
 use crate::rejection::Reason;
-use crate::scheduler::{Dismissal, Holder, Occupancy, Outcome, RequestId, Throttle, Time};
+use crate::scheduler::{
+    Dismissal, Holder, Occupancy, Outcome, RequestId, SpareSlots, Throttle, Time,
+};
 use crate::ticket::{Class, MAX_COST, PerClass};
 
+/// The only tenant that may have a rate.
+pub(super) const RATE_LIMITED: &str = "d";
 const GRACE: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,6 +46,7 @@ pub(super) struct Request {
     guards: u32,
     is_responding: bool,
     tenant: Name,
+    subtenant: Option<Name>,
     lane: Lane,
     group: Option<Name>,
     cost: u64,
@@ -56,6 +62,13 @@ pub(super) struct Request {
     deadline: Time,
 }
 
+impl Request {
+    fn shares_fifo_with(&self, other: &Self) -> bool {
+        (&self.tenant, &self.subtenant, &self.lane, &self.group)
+            == (&other.tenant, &other.subtenant, &other.lane, &other.group)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Lane {
     class: Class,
@@ -67,6 +80,11 @@ pub(super) struct Reference {
     pub(super) limits: Limits,
     pub(super) adaptive_ceiling: Option<usize>,
     pub(super) closed: bool,
+    /// This scheduler's parts of the spare slots and of some caps, if it shares them with others.
+    pub(super) spare_share: Option<SpareSlots>,
+    cap_shares: NameMap<u32>,
+    /// When the one tenant with a rate will have all its tokens.
+    full_at: Time,
     /// In the order of arrival.
     pub(super) requests: Vec<Request>,
     now: Time,
@@ -91,7 +109,8 @@ pub(super) struct Reference {
 
 fn has_caps(rules: &Rules) -> bool {
     let all = rules.tenants.iter().chain(rules.tiers.iter()).map(|(_, rules)| rules);
-    all.chain([&rules.default_tenant]).any(|rules| rules.max_in_flight.is_some())
+    all.chain([&rules.default_tenant])
+        .any(|rules| rules.max_in_flight.is_some() || !rules.rates.is_empty())
 }
 
 impl Reference {
@@ -106,6 +125,9 @@ impl Reference {
             limits,
             adaptive_ceiling: None,
             closed: false,
+            spare_share: None,
+            cap_shares: NameMap::default(),
+            full_at: Time::ZERO,
             requests: Vec::new(),
             now: Time::ZERO,
             last_arrival: Time::ZERO,
@@ -156,7 +178,10 @@ impl Reference {
                 if verdict.reason == reason =>
             {
                 assert_eq!(whose, *tenant);
-                assert!((1_000..=60_000).contains(&verdict.retry_after_millis));
+                assert!(
+                    (1_000..=60_000).contains(&verdict.retry_after_millis)
+                        || whose.as_str() == RATE_LIMITED
+                );
                 Stage::Gone
             }
             (stage, _) => panic!("the wrong outcome for a request that is {stage:?}"),
@@ -168,6 +193,9 @@ impl Reference {
     }
 
     fn leave(&mut self, position: usize, next: Stage) {
+        if self.requests[position].stage == Stage::Granted {
+            self.return_token(position);
+        }
         let request = &mut self.requests[position];
         if std::mem::replace(&mut request.stage, next) == Stage::Waiting {
             self.arrivals.get_mut(&request.lane).unwrap().pop();
@@ -188,6 +216,9 @@ impl Reference {
                 Outcome::Unsettled => Some(request.cost.max(request.metered).min(MAX_COST)),
                 Outcome::Refunded => None,
             });
+            if outcome == Outcome::Refunded {
+                self.return_token(position);
+            }
         }
     }
 

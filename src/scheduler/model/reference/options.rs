@@ -4,7 +4,7 @@ use super::{Reference, Request, Stage};
 use crate::name::Name;
 use crate::policy::TenantRules;
 use crate::rejection::Reason;
-use crate::scheduler::Throttle;
+use crate::scheduler::{CapShares, Throttle};
 use crate::ticket::{Class, Ticket};
 
 impl Reference {
@@ -62,6 +62,14 @@ impl Reference {
         self.evicted = evict.then(|| tenant.clone());
     }
 
+    pub(in super::super) fn share_caps(&mut self, caps: &CapShares) {
+        self.cap_shares = caps.tenants.clone();
+    }
+
+    pub(super) fn headroom(&self) -> usize {
+        self.limits.headroom.min(self.spare_share.map_or(usize::MAX, |share| share.headroom))
+    }
+
     pub(super) fn held(&self, by: impl Fn(&Request) -> bool) -> usize {
         self.in_flight().filter(|request| by(request)).count()
     }
@@ -74,7 +82,9 @@ impl Reference {
             .sum();
         let wanted = self.limits.reserved_slots[class]
             .max((self.limits.reserved_share[class] * self.ceiling() as f64) as usize);
-        wanted.min(self.ceiling().saturating_sub(1) - higher)
+        self.spare_share
+            .map_or(wanted, |share| share.reserved[class])
+            .min(self.ceiling().saturating_sub(1) - higher)
     }
 
     /// The slots that the class could take, were `freed` more free.
@@ -90,8 +100,11 @@ impl Reference {
         let by_policy = self
             .settings(tenant, self.tiers[tenant].as_ref())
             .find_map(|settings| settings.max_in_flight);
-        let caps = [by_policy, self.throttle(tenant).filter(|&cap| cap > 0)];
-        caps.into_iter().flatten().any(|cap| self.held(|request| request.tenant == *tenant) >= cap)
+        let cap =
+            [by_policy, self.throttle(tenant).filter(|&cap| cap > 0)].into_iter().flatten().min();
+        let share = self.cap_shares.get(tenant).map_or(usize::MAX, |&share| share as usize);
+        cap.is_some_and(|cap| self.held(|request| request.tenant == *tenant) >= cap.min(share))
+            || !self.time_to_token(tenant, 0).is_zero()
     }
 
     pub(super) fn is_empty_handed(&self, tenant: &Name) -> bool {
@@ -99,13 +112,13 @@ impl Reference {
     }
 
     pub(super) fn has_only_headroom(&self, class: Class) -> bool {
-        !self.limits.observe && (1..=self.limits.headroom).contains(&self.slots_for(class, 0))
+        !self.limits.observe && (1..=self.headroom()).contains(&self.slots_for(class, 0))
     }
 
     /// Whether a request may take a slot. `headroom_is_open` lets any tenant take headroom.
     pub(super) fn may_run(&self, tenant: &Name, class: Class, headroom_is_open: bool) -> bool {
         let may_take_headroom = headroom_is_open || self.is_empty_handed(tenant);
-        let needed = if may_take_headroom { 1 } else { self.limits.headroom + 1 };
+        let needed = if may_take_headroom { 1 } else { self.headroom() + 1 };
         self.limits.observe || (!self.is_capped(tenant) && self.slots_for(class, 0) >= needed)
     }
 

@@ -57,19 +57,61 @@ impl Reference {
         let cap = self.ticket_settings(ticket).find_map(|settings| settings.max_queued);
         let is_at_cap = own.len() >= cap.unwrap_or(self.limits.max_queued_requests_per_tenant);
         let reason = if is_at_cap { Reason::TenantQueueFull } else { Reason::QueueFull };
-        let (victims, may_refuse) =
-            if !is_at_cap && self.waiting().count() < self.limits.queue_budget {
-                return Place { is_free: true, ..Place::default() };
-            } else if !self.limits.displacement || self.limits.queue_budget == 0 {
-                (Vec::new(), true)
-            } else if is_at_cap {
-                let lowest = own.iter().rev().min_by_key(|request| request.lane.class);
-                let lower = lowest.filter(|request| request.lane.class < class);
-                (Vec::from_iter(lower.map(|request| request.id)), lower.is_none())
-            } else {
-                self.victims_in_full_queue(ticket)
-            };
-        Place { is_free: false, victims, refusal: may_refuse.then_some(reason) }
+        let (victims, may_refuse) = if !is_at_cap
+            && self.waiting().count() < self.limits.queue_budget
+        {
+            return Place { is_free: true, ..Place::default() };
+        } else if !self.limits.displacement || self.limits.queue_budget == 0 {
+            (Vec::new(), true)
+        } else if is_at_cap {
+            let lowest =
+                own.iter().map(|request| request.lane.class).min().filter(|&lowest| lowest < class);
+            (
+                self.tails(&Vec::from_iter(
+                    own.iter().copied().filter(|it| Some(it.lane.class) == lowest),
+                )),
+                lowest.is_none(),
+            )
+        } else {
+            self.victims_in_full_queue(ticket)
+        };
+        let may_displace = self.limits.displacement && self.limits.queue_budget > 0;
+        let siblings = if may_displace && may_refuse {
+            self.longer_siblings(ticket, &own)
+        } else {
+            Vec::new()
+        };
+        let is_one_flow = own
+            .iter()
+            .all(|request| (&request.lane, &request.group) == (&own[0].lane, &own[0].group));
+        let refusal = (may_refuse && (siblings.is_empty() || !is_one_flow)).then_some(reason);
+        Place { is_free: false, victims: [victims, siblings].concat(), refusal }
+    }
+
+    /// The newest requests of the tenant's subtenants that have at least two more waiting than the ticket's.
+    fn longer_siblings(&self, ticket: &Ticket, own: &[&Request]) -> Vec<RequestId> {
+        let in_class = own
+            .iter()
+            .copied()
+            .filter(|request| request.lane.class == self.describe(ticket).0.class);
+        let length = |subtenant: &Option<Name>| {
+            in_class.clone().filter(|it| it.subtenant == *subtenant).count()
+        };
+        self.tails(&Vec::from_iter(
+            in_class.clone().filter(|it| length(&it.subtenant) >= length(&ticket.subtenant) + 2),
+        ))
+    }
+
+    /// Which of one tenant's requests may give up its place: the newest, or that of a subtenant.
+    fn tails(&self, queued: &[&Request]) -> Vec<RequestId> {
+        // A flow stays split by subtenant for a while after the last of them has gone.
+        let is_split = self.requests.iter().any(|request| request.subtenant.is_some());
+        let is_last = |&position: &usize| {
+            !queued[position + 1..]
+                .iter()
+                .any(|later| !is_split || later.shares_fifo_with(queued[position]))
+        };
+        (0..queued.len()).filter(is_last).map(|position| queued[position].id).collect()
     }
 
     /// The possible victims, and whether there may be none.
@@ -143,7 +185,7 @@ impl Reference {
     fn newest_of(&self, queued: &[&Request], parties: Vec<Party>) -> Vec<RequestId> {
         let tenants =
             parties.into_iter().flat_map(|party| self.worst(&within(queued, party), INNER));
-        tenants.map(|tenant| within(queued, tenant).last().unwrap().id).collect()
+        tenants.flat_map(|tenant| self.tails(&within(queued, tenant))).collect()
     }
 
     /// The newest preemptible request of each tenant that is furthest over its share of the class.

@@ -19,7 +19,9 @@ impl Reference {
 
     /// The highest class in which a tenant with nothing in flight waits for headroom.
     fn claim_to_headroom(&self) -> Option<Class> {
-        let claims = self.waiting().filter(|request| self.is_empty_handed(&request.tenant));
+        let claims = self.waiting().filter(|request| {
+            self.is_empty_handed(&request.tenant) && !self.is_capped(&request.tenant)
+        });
         claims
             .map(|request| request.lane.class)
             .filter(|&class| self.has_only_headroom(class))
@@ -56,10 +58,7 @@ impl Reference {
 
     pub(super) fn dispatch(&mut self, position: usize, promoted: bool, out_of_turn: bool) {
         let chosen = &self.requests[position];
-        let is_same_flow = |other: &&Request| {
-            (&other.tenant, &other.lane, &other.group)
-                == (&chosen.tenant, &chosen.lane, &chosen.group)
-        };
+        let is_same_flow = |other: &&Request| other.shares_fifo_with(chosen);
         assert_eq!(self.waiting().find(is_same_flow).map(|first| first.id), Some(chosen.id));
         let class = chosen.lane.class;
         let is_open = self.preempting.is_some() || self.claim_to_headroom().is_some();
@@ -67,7 +66,7 @@ impl Reference {
 
         let highest =
             self.eligible().iter().map(|request| request.lane.class).max().unwrap_or(class);
-        let may_skip_turn = self.held(|request| request.out_of_turn) < self.limits.headroom;
+        let may_skip_turn = self.held(|request| request.out_of_turn) < self.headroom();
         if may_skip_turn && self.has_only_headroom(class) && !promoted && self.preempting.is_none()
         {
             assert!(self.is_empty_handed(&chosen.tenant), "headroom went to a tenant with a slot");
@@ -87,6 +86,7 @@ impl Reference {
         }
         assert!(!ages_are_known || self.oldest(class).unwrap().1 == &chosen.lane);
 
+        self.take_token(&self.requests[position].tenant.clone());
         self.preempting = None;
         self.dispatches.push(promoted.then_some(class));
         self.requests[position].preemptible = self.expose().filter(|_| !promoted && !out_of_turn);
