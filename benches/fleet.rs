@@ -1,7 +1,8 @@
 //! The load on a server from simulated replicas, with 100 tenants for each. Half of the tenants use two
-//! replicas, and demands keep changing. It starts `redis-server` itself.
+//! replicas, and demands keep changing. It starts `redis-server` itself. With `limits`, every
+//! tenant has a cap and a rate.
 //!
-//! `cargo bench --features fleet --bench fleet [-- REPLICAS...]`
+//! `cargo bench --features fleet --bench fleet [-- limits] [REPLICAS...]`
 
 #[path = "../examples/fleet/server.rs"]
 mod server;
@@ -14,7 +15,7 @@ use tokio::{sync::watch, time::sleep};
 use tower::BoxError;
 use tower_fair_admission::fleet::{Fleet, FleetCeiling};
 use tower_fair_admission::{
-    Admission, CapacityRevision, Fallback, PartitionPolicy, Policy, Ticket,
+    Admission, CapacityRevision, Fallback, PartitionPolicy, Policy, TenantPolicy, Ticket,
 };
 
 const SECONDS: f64 = 10.0;
@@ -22,12 +23,17 @@ const SECONDS: f64 = 10.0;
 #[tokio::main(flavor = "current_thread")]
 async fn measure(replicas: usize) -> Result<(), BoxError> {
     let server = Server::start(free_port(), "")?;
+    let mut policy = Policy::builder();
+    if std::env::args().any(|argument| argument == "limits") {
+        policy = policy
+            .default_tenant(TenantPolicy::new().max_in_flight(4).request_rate("1/s".parse()?));
+    }
     for replica in 0..replicas {
         let partition =
             PartitionPolicy::new(1000).fallback(Fallback::Ceiling(10)).queue_timeout(Duration::MAX);
         let (ceilings, feed) = watch::channel(CapacityRevision::new());
         let admission =
-            Admission::with_feed(Policy::builder().partition("api", partition).build()?, feed)?;
+            Admission::with_feed(policy.clone().partition("api", partition).build()?, feed)?;
         tokio::spawn(Fleet::new(server.url(), "bench")?.join(
             &admission,
             FleetCeiling::new("api", 10 * replicas),

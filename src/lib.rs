@@ -48,7 +48,8 @@
 //! | `metrics-024` | Metrics for recorders of `metrics` 0.24 too |
 //! | `scrape` | `capacity::Scraper`, which reads LLM engines' metrics |
 //! | `llm` | The module `llm`: fairness in tokens |
-//! | `fleet` | The module `fleet`: one ceiling across replicas, on Redis or Valkey |
+//! | `fleet` | The module `fleet`: one ceiling and one policy across replicas, on Redis or Valkey |
+//! | `scrape-no-provider`, `fleet-no-provider` | The same two without aws-lc, for an application that installs its own rustls provider |
 //!
 //! Metrics go through the [`metrics`](https://docs.rs/metrics) facade, version 0.25. Install the
 //! recorder before making the [`Admission`].

@@ -151,7 +151,7 @@ impl PartitionHandle {
         }))
     }
 
-    /// It is raised when a request waits or is rejected, and on closing.
+    /// It is raised when a request waits or is shed, and on closing.
     pub(crate) fn shortage(&self) -> Option<Arc<Signal>> {
         self.partition.upgrade().map(|partition| partition.shortage.clone())
     }

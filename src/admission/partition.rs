@@ -34,7 +34,7 @@ pub(super) struct Partition {
     pub(super) name: Arc<Name>,
     pub(super) series: PartitionSeries,
     pub(super) blocking: BlockingDetector,
-    /// It is raised when a request waits or is rejected, and on closing.
+    /// It is raised when a request waits or is shed, and on closing.
     pub(super) shortage: Arc<Signal>,
     /// The instant that is `Time::ZERO`.
     origin: Instant,
@@ -187,7 +187,9 @@ impl Partition {
         let rejection =
             Rejection { verdict, tenant, partition: self.name.clone(), waited_micros: 0 };
         log::rejected(&rejection);
-        self.shortage.raise();
+        if matches!(verdict.reason, Reason::QueueFull | Reason::TimedOut) {
+            self.shortage.raise();
+        }
         rejection
     }
 

@@ -91,7 +91,7 @@ impl Server {
             first_success(nodes.map(|node| self.clone().greet(node.clone())).collect()).await?;
         let (node, slots) = match greeting {
             Greeting::Single(connection) => return Ok(Connection::Single(connection)),
-            Greeting::Cluster { node, slots } => (node, slots),
+            Greeting::Cluster { node, slots } => (*node, slots),
         };
         let listed = slots.iter().flat_map(|range| range.iter().skip(2));
         self.learned.clear();
@@ -116,7 +116,7 @@ impl Server {
         let mut connection =
             client.get_multiplexed_async_connection_with_config(&unhurried()).await?;
         match redis::cmd("CLUSTER").arg("SLOTS").query_async(&mut connection).await {
-            Ok(slots) => Ok(Greeting::Cluster { node, slots }),
+            Ok(slots) => Ok(Greeting::Cluster { node: node.into(), slots }),
             // A server on its own says that it is no cluster, or its access list keeps it from saying.
             Err(error)
                 if !matches!(error.code(), Some("ERR" | "NOPERM")) || !self.learned.is_empty() =>
@@ -173,7 +173,7 @@ impl Server {
 
 enum Greeting {
     Single(MultiplexedConnection),
-    Cluster { node: ConnectionInfo, slots: Vec<Vec<Value>> },
+    Cluster { node: Box<ConnectionInfo>, slots: Vec<Vec<Value>> },
 }
 
 /// Callers set one limit on the whole exchange.

@@ -8,7 +8,7 @@ use crate::weight::Weight;
 
 /// The settings of a named tenant, of each tenant in a [tier](super::PolicyBuilder::tier), or of
 /// [everyone](super::PolicyBuilder::default_tenant). For each setting, the first of those three that
-/// sets it decides. Caps and rates count in each partition separately.
+/// sets it decides. Caps and rates count in each partition separately, and in a fleet for all its replicas together.
 ///
 /// ```
 /// use tower_fair_admission::{Class, Policy, TenantPolicy};

@@ -431,11 +431,10 @@ impl Scheduler {
         let is_tenants = own > now
             || tenant.is_some_and(|id| self.tenants[id].is_over_rate || is_delayed(Some(id)));
         // Requests that are waiting for the partition's tokens come first.
-        if !is_tenants
-            && shared <= now
-            && !is_delayed(None)
-            && !(self.rates.held_until().is_some() && self.queue.is_contended())
-        {
+        let is_partitions = shared > now
+            || is_delayed(None)
+            || (self.rates.held_until().is_some() && self.queue.is_contended());
+        if !(is_tenants || is_partitions) {
             return Ok(false);
         }
         out.push(Kind::OverRate { is_tenants }, self.labels(config, *lane));

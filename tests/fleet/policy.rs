@@ -300,3 +300,28 @@ async fn overrides_reach_the_replicas_that_ask_for_them() {
     );
     assert_near(shares(&[a.busy("hog"), b.busy("hog"), late.busy("hog")]).await["hog"], 6.0, 0.1);
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn job_queues_share_the_fleet_as_requests_do() {
+    let server = server();
+    let mut replicas: [_; 2] =
+        replicas(&server, &policy(CEILING).tenant("capped", TenantPolicy::new().max_in_flight(4)));
+    for (replica, tenants) in
+        replicas.iter_mut().zip([&["capped", "spread", "pinned"][..], &["capped", "spread"]])
+    {
+        let dispatcher = replica.admission.dispatcher();
+        tenants.iter().for_each(|tenant| assert!(dispatcher.mark_ready(Ticket::new(tenant))));
+        replica.tasks.spawn(async move {
+            let mut random = fastrand::Rng::with_seed(1);
+            while let Ok(turn) = dispatcher.next().await {
+                let (permit, work) = (turn.into_permit(), sleep(secs(0.01 + 0.02 * random.f64())));
+                tokio::spawn(async { (work.await, permit).0 });
+            }
+        });
+    }
+    let shares = shares(&replicas).await;
+    for (tenant, slots) in [("capped", 4.0), ("spread", 13.0), ("pinned", 13.0)] {
+        assert_near(shares[tenant], slots, 0.15);
+    }
+}
