@@ -115,8 +115,9 @@ impl Member {
 
         match self.exchange(&report).await {
             Ok(lease) => {
-                let is_moving =
-                    lease.slots < report.using || (lease.slots < lease.target && had_shortage);
+                let is_moving = lease.slots < report.using
+                    || report.caps.iter().any(|claim| claim.wanted < claim.in_flight)
+                    || (lease.slots < lease.target && had_shortage);
                 self.follow(&lease, report, started);
                 Some(Standing::Leased {
                     requests: levels.in_flight + levels.queued,

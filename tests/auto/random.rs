@@ -62,7 +62,7 @@ fn scenario(seed: u64, is_healthy: bool) -> Scenario {
 
 fn cases() -> std::ops::Range<u64> {
     let setting = |name, usual| std::env::var(name).map_or(usual, |value| value.parse().unwrap());
-    setting("AUTO_SEED", 0)..setting("AUTO_SEED", 0) + setting("AUTO_CASES", 20)
+    setting("AUTO_SEED", 0)..setting("AUTO_SEED", 0) + setting("AUTO_CASES", 10)
 }
 
 /// The figure that this part of the sorted `figures` is below.

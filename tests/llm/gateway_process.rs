@@ -120,7 +120,7 @@ async fn tokens(gateways: &[Process]) -> [f64; 2] {
     let from = Instant::now() + secs(4.0);
     let mut clients = JoinSet::new();
     let places = gateways.iter().map(|gateway| (0, gateway.api)).chain([(1, gateways[0].api)]);
-    for (tenant, api) in places.flat_map(|place| [place; 30]) {
+    for (tenant, api) in places.flat_map(|place| [place; 45]) {
         clients.spawn(async move {
             let (body, mut tokens) =
                 (json!({ "model": "m", "messages": "word".repeat([400, 100][tenant]) }), 0.0);
@@ -146,7 +146,7 @@ async fn tokens(gateways: &[Process]) -> [f64; 2] {
 async fn three_gateways_share_tokens_fairly() {
     let server = crate::server::Server::start(crate::server::free_port(), "").unwrap();
     let answer = async |axum::Json(request): axum::Json<Value>| {
-        sleep(secs(0.1)).await;
+        sleep(secs(0.25)).await;
         let input = request["messages"].as_str().unwrap().len() / 4;
         axum::Json(
             json!({ "usage": { "prompt_tokens": input, "completion_tokens": 0, "total_tokens": input } }),
