@@ -89,7 +89,9 @@ pub(super) struct Claimant<'a> {
 pub(super) struct Demand {
     pub(super) classes: PerClass<ClassDemand>,
     pub(super) busiest: Vec<(Rival, usize)>,
-    /// How many tenants want a slot and have none.
+    /// Whether a request lacks nothing but a slot.
+    pub(super) awaits_slot: PerClass<bool>,
+    /// How many tenants with such a request have no slot at all.
     pub(super) empty_handed: usize,
 }
 
@@ -110,7 +112,12 @@ impl Demand {
     ) -> Self {
         let (mut demand, mut groups) = (Self::default(), HashMap::<_, GroupDemand>::new());
         for Claimant { report, usable, price } in tenants {
-            demand.empty_handed += usize::from(report.in_flight == 0 && usable > 0);
+            if !report.is_held_back && usable > report.in_flight {
+                demand.empty_handed += usize::from(report.in_flight == 0);
+                Class::ALL.into_iter().for_each(|class| {
+                    demand.awaits_slot[class] |= report.classes[class].queued > 0
+                });
+            }
             for (class, slots) in Class::ALL
                 .into_iter()
                 .zip(by_class(report, usable).0)

@@ -2,7 +2,7 @@
 -- docs/fleet.md has the format of the key.
 
 local key, seen_epoch, seen_version, new_epoch = KEYS[1], ARGV[1], tonumber(ARGV[2]), ARGV[3]
-local DAY = 86400000
+local HOUR, DAY = 3600000, 86400000
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
@@ -13,13 +13,13 @@ if not epoch then
 end
 version = tonumber(version)
 
--- Each change is a tenant, a lifetime that is negative for none, and the limits, which are empty for a removal.
-for i = 4, #ARGV, 3 do
+-- Each change is a tenant, a lifetime that is negative for none, the limits, and whether it only restores what
+-- the server has lost. A removal has empty limits, and is kept for a while so that no restoring undoes it.
+for i = 4, #ARGV, 4 do
   local field, lifetime, limits = 't' .. ARGV[i], tonumber(ARGV[i + 1]), ARGV[i + 2]
+  if limits == '' then lifetime = HOUR end
   version = version + 1
-  if limits == '' then
-    redis.call('HDEL', key, field)
-  else
+  if ARGV[i + 3] == '0' or not redis.call('HGET', key, field) then
     redis.call('HSET', key, field, cmsgpack.pack({ version, lifetime < 0 and -1 or now + lifetime, limits }))
   end
 end
@@ -31,10 +31,10 @@ local stored, in_force = redis.call('HGETALL', key), {}
 for i = 1, #stored, 2 do
   if stored[i]:sub(1, 1) == 't' then
     local set_in, expiry, limits = unpack(cmsgpack.unpack(stored[i + 1]))
-    if expiry < 0 or expiry > now then
-      in_force[#in_force + 1] = { stored[i]:sub(2), set_in, expiry < 0 and -1 or expiry - now, limits }
-    else
+    if expiry >= 0 and expiry <= now then
       redis.call('HDEL', key, stored[i])
+    elseif limits ~= '' then
+      in_force[#in_force + 1] = { stored[i]:sub(2), set_in, expiry < 0 and -1 or expiry - now, limits }
     end
   end
 end

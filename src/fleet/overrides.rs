@@ -54,6 +54,8 @@ pub(super) struct SharedOverrides {
     handle: OverrideHandle,
     log: OverrideLog,
     agreed: NameMap<Agreed>,
+    /// The serial numbers of those that were agreed until the server lost them. Any change goes before these.
+    lost: NameMap<u64>,
     /// It is random, and changes when the server has lost the key.
     epoch: String,
     version: u64,
@@ -68,6 +70,7 @@ impl SharedOverrides {
             handle,
             log: OverrideLog::default(),
             agreed: NameMap::default(),
+            lost: NameMap::default(),
             epoch: String::new(),
             version: 0,
         }
@@ -85,6 +88,9 @@ impl SharedOverrides {
         // One that has run out was not removed, and the server may have a newer one by now.
         self.agreed.retain(|_, agreed| agreed.local.expiry.is_none_or(|expiry| expiry > now));
         let changes = self.changes(&local);
+        let restores = |tenant: &Name, in_force: &Option<OverrideInForce>| {
+            in_force.is_some_and(|it| self.lost.get(tenant) == Some(&it.serial))
+        };
         let arguments = |call: &mut Cmd| {
             call.arg((1, &self.key, &self.epoch, self.version, random_id()));
             for (tenant, in_force) in &changes {
@@ -96,23 +102,39 @@ impl SharedOverrides {
                     millis,
                     in_force.map(|it| encode(it.order)).unwrap_or_default(),
                 ));
+                call.arg(restores(tenant, in_force));
             }
         };
         let answer = self.link.run(&OVERRIDES, arguments, self.tick * TICKS_OF_PATIENCE).await;
         self.log.exchanged(answer.as_ref().err().map(|failure| &failure.error as _));
         let Ok((epoch, version, stored)): Result<(String, _, Option<Vec<Stored>>), _> = answer
         else {
+            // They may have arrived, so a later removal must be sent. No override has this serial number.
+            for (tenant, local) in
+                changes.into_iter().filter_map(|(tenant, set)| Some((tenant, set?)))
+            {
+                self.agreed.insert(
+                    tenant,
+                    Agreed { local: OverrideInForce { serial: 0, ..local }, set_in: None },
+                );
+            }
             return Some(());
         };
 
+        // The server may have had a newer one than what was restored, so that is set again from its answer.
+        let sent: Vec<_> = changes
+            .into_iter()
+            .map(|(tenant, set)| (restores(&tenant, &set).then_some(0), tenant, set))
+            .collect();
+        self.lost.clear();
         if epoch != self.epoch {
-            // The server has lost what was agreed, so all that is in force here counts as new.
-            self.agreed.clear();
+            self.lost
+                .extend(self.agreed.drain().map(|(tenant, agreed)| (tenant, agreed.local.serial)));
         }
         (self.epoch, self.version) = (epoch, version);
-        for (tenant, in_force) in changes {
+        for (set_in, tenant, in_force) in sent {
             match in_force {
-                Some(local) => self.agreed.insert(tenant, Agreed { local, set_in: None }),
+                Some(local) => self.agreed.insert(tenant, Agreed { local, set_in }),
                 None => self.agreed.remove(&tenant),
             };
         }

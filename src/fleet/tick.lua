@@ -26,6 +26,8 @@ for field = DEMAND, PRICES do mine[field] = number() end
 local headroom, promotion_share, reserved, in_flight = number(), number(), {}, {}
 for class = 1, TOP_CLASS do reserved[class] = number() end
 for class = 1, TOP_CLASS do in_flight[class] = number() end
+local awaits_slot = {}
+for class = 1, TOP_CLASS do awaits_slot[class] = number() == 1 end
 for i = 1, number() do
   mine[CLASSES] = mine[CLASSES] or {}
   mine[CLASSES][i] = { number(), number(), number(), number(), number() }
@@ -36,7 +38,9 @@ for i = #names + 1, #names + number() do
   names[i], demands[i], caps[i] = text(), number(), { in_flight = number(), cap = number() }
 end
 local buckets, uses = {}, {}
-for i = 1, number() do buckets[i], uses[i] = text(), { age = number(), taken = number(), missing = number() } end
+for i = 1, number() do
+  buckets[i], uses[i] = text(), { has_gap = number() == 1, age = number(), taken = number(), missing = number() }
+end
 
 -- Sums over leases. Every share below is linear in them, so one pass gives this replica's place in a row.
 
@@ -181,7 +185,7 @@ for class = 1, TOP_CLASS do
   target, my_reserved[class] = target + free, free + used
   my_spare, spare = my_spare + free + used, spare + unused[class] + reserved[class]
   open_in_flight = open_in_flight + math.max(in_flight[class] - used, 0)
-  is_spare_awaited = is_spare_awaited or in_flight[class] < used
+  is_spare_awaited = is_spare_awaited or (awaits_slot[class] and in_flight[class] < used)
 end
 
 -- The lease.
@@ -193,11 +197,14 @@ if now < mine[WARM_UNTIL] then
   open_kept = math.max(open_kept, using - my_spare)
 end
 -- Slots that are open to all never grow at the cost of spare ones, even while others cannot drain to their target.
-local due_slots, open = target, math.max(math.floor(ceiling - spare + 1e-6) - open_held_by_others, open_kept)
+local open = math.max(math.floor(ceiling - spare + 1e-6) - open_held_by_others, open_kept)
 open = math.max(math.min(open, target - my_spare), 0)
--- A request that is due a spare slot does not wait for this replica to drain to its target.
-if is_spare_awaited then target = math.max(open, open_in_flight) + my_spare else target = math.min(target, open + my_spare) end
-mine[GRANTED] = math.min(target, math.max(ceiling - held_by_others, kept))
+mine[GRANTED] = math.min(target, open + my_spare, math.max(ceiling - held_by_others, kept))
+if is_spare_awaited and now >= mine[WARM_UNTIL] then
+  -- A request that is due a spare slot does not wait for this replica to drain to its target.
+  target = math.max(target, open_in_flight + my_spare)
+  mine[GRANTED] = math.max(mine[GRANTED], math.min(open_in_flight + my_spare, ceiling - held_by_others))
+end
 mine[OPEN_GRANTED] = math.min(open, mine[GRANTED])
 -- A slot that is taken away stays held until the replica reports that it has let go of it.
 mine[HELD], mine[OPEN_HELD] = math.max(mine[GRANTED], using), math.max(mine[OPEN_GRANTED], open_in_flight)
@@ -209,8 +216,9 @@ if #buckets > 0 then
   local scores, changes, latest = redis.call('ZMSCORE', buckets_key, unpack(buckets)), {}, now
   for i, use in ipairs(uses) do
     local score = tonumber(scores[i])
-    -- For a bucket that is not on record, what the replica knows is the best that there is.
-    score = math.max(math.max(score or 0, now - use.age) + use.taken, score and 0 or now + use.missing)
+    -- If the record is lost or has missed a report, the bucket lacks at least what the replica knows of.
+    local least = (use.has_gap or not score) and now + use.missing or 0
+    score = math.max(math.max(score or 0, now - use.age) + use.taken, least)
     changes[2 * i - 1], changes[2 * i], missing[i] = score, buckets[i], tostring(score - now)
     latest = math.max(latest, score)
   end
@@ -282,4 +290,4 @@ for _, key in ipairs({ reports_key, demands_key }) do redis.call('PEXPIRE', key,
 -- A reply loses the fraction of a number.
 for class = 1, TOP_CLASS do levels[class] = tostring(levels[class]) end
 local price = tostring(math.exp(all.log_prices / math.max(all.prices, 1)))
-return { mine[GRANTED], math.max(due_slots, target), all.replicas, ceiling, my_headroom, my_reserved, levels, price, totals, claims, missing }
+return { mine[GRANTED], target, all.replicas, ceiling, my_headroom, my_reserved, levels, price, totals, claims, missing }

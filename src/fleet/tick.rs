@@ -46,7 +46,7 @@ impl Report {
         let slots = |slots: usize| slots.min(u32::MAX as usize);
         call.arg(&[self.using, self.fallback, self.fleet_ceiling].map(slots));
 
-        let Demand { classes, busiest, empty_handed, .. } = &self.demand;
+        let Demand { classes, busiest, awaits_slot, empty_handed } = &self.demand;
         let figures =
             |class: ClassDemand| [class.slots, class.met, class.unmet_weight, class.weight];
         let sum = |field: usize| classes.0.iter().map(|&class| figures(class)[field]).sum::<f64>();
@@ -59,6 +59,8 @@ impl Report {
             &spare.reserved.0.map(slots),
             &self.in_flight.0,
         ));
+
+        call.arg(&awaits_slot.0);
 
         let mut listed: Vec<_> =
             Class::ALL.into_iter().filter(|&class| classes[class].slots > 0.0).collect();
@@ -86,7 +88,7 @@ impl Report {
         call.arg(self.rates.iter().map(|(_, used)| used.buckets.len()).sum::<usize>());
         for (owner, used) in &self.rates {
             for bucket in &used.buckets {
-                call.arg(member(owner.as_ref(), bucket.measure, bucket.rate));
+                call.arg(member(owner.as_ref(), bucket.measure, bucket.rate)).arg(used.has_gap);
                 call.arg(
                     &[used.age.as_secs_f64(), bucket.taken, bucket.missing]
                         .map(|seconds| seconds * 1e3),

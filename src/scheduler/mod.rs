@@ -1820,6 +1820,8 @@ impl Scheduler {
             TenantReport {
                 classes: self.queue.classes(&tenant.flows),
                 is_over_rate: tenant.is_over_rate,
+                is_held_back: tenant.in_flight
+                    >= tenant.holding_for_next(tenant.config.max_in_flight).cap,
                 mean_cost: (cost > 0).then(|| cost as f64 / f64::from(count)),
                 in_flight: tenant.in_flight as usize,
                 queued: tenant.places() as usize,

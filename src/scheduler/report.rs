@@ -27,6 +27,8 @@ pub(crate) struct TenantReport {
     /// The most slots that it may hold, here and wherever else its cap counts.
     pub(crate) cap: u32,
     pub(crate) is_over_rate: bool,
+    /// Whether its cap, a rate or a block would keep it from taking a free slot.
+    pub(crate) is_held_back: bool,
     /// The mean cost on the tickets of its requests, if it has any.
     pub(crate) mean_cost: Option<f64>,
     pub(crate) weight: f64,
@@ -58,6 +60,7 @@ impl TenantReport {
             classes: PerClass::default(),
             cap: u32::MAX,
             is_over_rate: false,
+            is_held_back: false,
             mean_cost: None,
             weight: 1.0,
             group: None,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures::StreamExt;
 use tokio::time::{Instant, sleep};
 use tower_fair_admission::fleet::{Fleet, FleetCeiling};
 use tower_fair_admission::{
@@ -324,5 +325,59 @@ async fn job_queues_share_the_fleet_as_requests_do() {
     let shares = shares(&replicas).await;
     for (tenant, slots) in [("capped", 4.0), ("spread", 13.0), ("pinned", 13.0)] {
         assert_near(shares[tenant], slots, 0.15);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_tenant_that_waits_for_its_rate_does_not_keep_its_replica_from_draining() {
+    let (server, slow) = (server(), TenantPolicy::new().request_rate("1/h".parse().unwrap()));
+    let policy = policy(CEILING).headroom(4).reserved_slots(Class::System, 2).tenant("slow", slow);
+    let first = Replica::with(&server, policy.clone())
+        .busy("a")
+        .load(3, Ticket::new("slow").class(Class::System));
+    eventually("it has all that it may", || first.in_flight() >= 23).await;
+    assert_near(shares(&[first, Replica::with(&server, policy).busy("b")]).await["b"], 12.0, 0.15);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn what_is_spent_or_ordered_during_an_outage_holds_after_it() {
+    let server = server();
+    let policy = policy(CEILING)
+        .queue_timeout(secs(10.0))
+        .tenant("limited", TenantPolicy::new().request_rate("100/day".parse().unwrap()));
+    let mut replicas: [_; 2] = replicas(&server, &policy);
+    for Replica { admission, tasks, .. } in &mut replicas {
+        tasks.spawn(Fleet::new(server.url(), "test").unwrap().share_overrides(admission));
+    }
+    let [a, b] = replicas.each_ref().map(|replica| &replica.admission);
+    let spend = async |count| {
+        let outcomes = futures::stream::iter(0..count)
+            .then(async |_| a.acquire(Ticket::new("limited")).await.is_ok());
+        outcomes.filter(|&is_served| std::future::ready(is_served)).count().await
+    };
+    ["tightened", "lifted", "kept"]
+        .iter()
+        .for_each(|tenant| a.set_override(tenant, Override::throttle(5)));
+    assert_eq!(spend(10).await, 10);
+    sleep(secs(1.5)).await;
+
+    command::<()>(&server, &["ACL", "SETUSER", "default", "-evalsha"]);
+    command::<()>(&server, &["DEL", "fair-admission:v1:{test}:overrides"]);
+    a.set_override("tightened", Override::block());
+    a.remove_override("lifted");
+    assert_eq!(spend(80).await, 80);
+    sleep(secs(1.0)).await;
+    command::<()>(&server, &["ACL", "SETUSER", "default", "+evalsha"]);
+    sleep(secs(1.5)).await;
+
+    assert_eq!(spend(20).await, 10);
+    for admission in [a, b] {
+        let snapshot = admission.snapshot();
+        let mut overrides: Vec<_> =
+            snapshot.overrides().iter().map(|it| (it.tenant(), it.max_in_flight())).collect();
+        overrides.sort();
+        assert_eq!(overrides, [("kept", 5), ("tightened", 0)]);
     }
 }

@@ -29,6 +29,8 @@ impl Peers {
 pub(crate) struct RateUse {
     /// The time since the first of it.
     pub(crate) age: Duration,
+    /// Whether an earlier one had no answer, so that the others may not know of it.
+    pub(crate) has_gap: bool,
     pub(crate) buckets: Vec<BucketUse>,
     at: Time,
 }
@@ -64,6 +66,7 @@ struct Shared {
     lapses_at: Time,
     unreported: Net,
     unreported_since: Option<Time>,
+    is_unanswered: bool,
     began_at: Time,
     exchanged_at: Time,
     /// Recent use here and elsewhere, with exponential decay.
@@ -112,6 +115,7 @@ impl Balance {
                 lapses_at: now,
                 unreported: Net::default(),
                 unreported_since: None,
+                is_unanswered: false,
                 began_at: now,
                 exchanged_at: now,
                 own: 0.0,
@@ -149,7 +153,7 @@ impl Balance {
     /// How much an exchange is needed, if at all. It grows with time, so that every balance has its turn.
     pub(super) fn urgency(&mut self, is_holding_back: bool, now: Time) -> Option<f64> {
         let shared = self.shared.as_ref()?;
-        if shared.unreported_since.is_none() && !is_holding_back {
+        if shared.unreported_since.is_none() && !is_holding_back && !shared.is_unanswered {
             self.shared.take_if(|shared| shared.lapses_at <= now);
             return None;
         }
@@ -157,7 +161,8 @@ impl Balance {
             let burst = Net { requests: rate.burst as f64, cost: rate.burst as f64 };
             shared.unreported.seconds(measure, rate).abs() / burst.seconds(measure, rate)
         });
-        let need = of_burst.fold(0.0, f64::max) + f64::from(u8::from(is_holding_back));
+        let need = of_burst.fold(0.0, f64::max)
+            + f64::from(u8::from(is_holding_back || shared.is_unanswered));
         Some(need * now.since(shared.exchanged_at).as_secs_f64())
     }
 
@@ -170,12 +175,19 @@ impl Balance {
             taken: net.seconds(measure, rate),
             missing,
         });
-        Some(RateUse { age: now.since(since.unwrap_or(now)), buckets: buckets.collect(), at: now })
+        let has_gap = std::mem::replace(&mut shared.is_unanswered, true);
+        Some(RateUse {
+            has_gap,
+            age: now.since(since.unwrap_or(now)),
+            buckets: buckets.collect(),
+            at: now,
+        })
     }
 
     /// Takes in the answer to `take_use`.
     pub(super) fn learn(&mut self, answer: &RateUse, peers: Peers, now: Time) {
         let Some(shared) = &mut self.shared else { return };
+        shared.is_unanswered = false;
         let find = |measure, rate| {
             answer.buckets.iter().find(|it| (it.measure, it.rate) == (measure, rate))
         };
