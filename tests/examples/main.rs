@@ -66,7 +66,8 @@ async fn noisy_neighbor_serves_impatient_quiet_tenants_with_no_numbers() {
 
 #[tokio::test]
 async fn axum_server_streams_reports_and_shuts_down_gracefully() {
-    let _quiet = MACHINE.read().await;
+    // Its recorder is the process's, and would count the other tests' requests too.
+    let _alone = MACHINE.write().await;
     let ((listener, address), (stop, stopped)) = (listen().await, oneshot::channel::<()>());
     let server = tokio::spawn(axum_server::serve(listener, stopped));
     let metric =
@@ -92,6 +93,7 @@ async fn axum_server_streams_reports_and_shuts_down_gracefully() {
 
 #[tokio::test]
 async fn hyper_server_follows_its_feed() {
+    let _quiet = MACHINE.read().await;
     let (ceilings, feed) = watch::channel(CapacityRevision::new().with_ceiling("api", 0));
     let (admission, (listener, address)) = (hyper_server::admission(feed).unwrap(), listen().await);
     tokio::spawn(hyper_server::serve(listener, admission.clone()));
@@ -104,6 +106,7 @@ async fn hyper_server_follows_its_feed() {
 
 #[tokio::test]
 async fn tonic_server_holds_slots_for_streams_and_gives_clients_the_right_status() {
+    let _quiet = MACHINE.read().await;
     let (admission, (listener, address)) = (tonic_server::admission().unwrap(), listen().await);
     tokio::spawn(tonic_server::serve(listener, admission.clone()));
     let channel = tonic::transport::Endpoint::new(format!("http://{address}"))
