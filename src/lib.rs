@@ -72,6 +72,8 @@ mod layer;
 #[cfg(feature = "llm")]
 pub mod llm;
 mod name;
+#[cfg(test)]
+mod near;
 mod policy;
 mod rate;
 mod rejection;

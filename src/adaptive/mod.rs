@@ -12,6 +12,8 @@ mod probe;
 mod sample;
 mod schedule;
 mod steering;
+#[cfg(test)]
+mod tests;
 mod trial;
 mod window;
 

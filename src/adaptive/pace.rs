@@ -89,4 +89,33 @@ mod tests {
         pace.watch(&Reading { samples: &[Sample::default()], ..Reading::at(20.0) });
         assert!(!pace.is_stalled(23.0) && pace.is_stalled(25.0));
     }
+
+    fn after(trial: Trial) -> Pace {
+        let mut pace = Pace::default();
+        pace.learn(&trial, Some(1.0));
+        pace
+    }
+
+    #[test]
+    fn steps_follow_the_latency_but_not_that_of_quick_refusals() {
+        let millis = |trial| after(trial).interval().as_millis();
+        assert_eq!([0.001, 0.5, 60.0].map(Trial::steady).map(millis), [1, 62, 250]);
+        assert_eq!(millis(Trial { failed: 1.0, wasted: 1.0, ..Trial::steady(0.001) }), 125);
+    }
+
+    #[test]
+    fn a_trial_needs_more_samples_where_many_fail_or_latencies_vary() {
+        let least = |failed, wasted, ceiling| {
+            let pace = after(Trial { failed, wasted, ..Trial::steady(1.0) });
+            (0..99).find(|&count| pace.may_look(count, 1.0, ceiling, 1.0))
+        };
+        let counts =
+            [least(0.5, 0.0, 9), least(0.5, 0.0, 2), least(0.6, 0.0, 2), least(1.0, 1.0, 9)];
+        assert_eq!(counts, [10, 6, 30, 10].map(Some));
+
+        let mut pace = after(Trial { dispersion: 50.0, ..Trial::steady(1.0) });
+        assert_eq!(pace.least_samples(), 80);
+        pace.learn(&Trial::steady(1.0), None);
+        assert_eq!(pace.least_samples(), 76);
+    }
 }

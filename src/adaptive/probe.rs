@@ -130,3 +130,77 @@ impl Probe {
             || change.own_error <= precision
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::near::assert_near;
+
+    fn effect(cut: f64, fall: f64, error: f64) -> Effect {
+        Effect {
+            cut,
+            fall,
+            change: Shift { value: -fall, latency: -fall, error, own_error: error },
+        }
+    }
+
+    fn trial(latency: f64, in_flight: f64, full: f64) -> Trial {
+        Trial { in_flight, full, ..Trial::steady(latency) }
+    }
+
+    #[test]
+    fn a_queue_shows_as_a_fall_that_follows_the_cut_and_is_no_noise() {
+        for (cut, error, least_fall) in [(0.5, 0.0, 0.35), (0.0, 0.0, 0.14), (0.2, 0.25, 0.5)] {
+            assert!(effect(cut, least_fall + 0.01, error).shows_queue());
+            assert!(!effect(cut, least_fall - 0.01, error).shows_queue());
+        }
+        assert!(effect(0.19, 0.0, 0.0).is_unsettled() && effect(0.5, -0.41, 0.15).is_unsettled());
+        assert!(!effect(0.2, 0.39, 0.15).is_unsettled());
+    }
+
+    #[test]
+    fn the_ceiling_to_return_to_falls_with_what_the_cuts_have_shown() {
+        let before = trial(1.0, 100.0, 0.0);
+        let first = Probe::new(&before, 500.0, 9.0, true);
+        assert_near(first.depth().exp(), 4.0);
+        for (fall, restore, found) in [(0.2, 500.0, false), (0.3, 120.0, false), (0.9, 30.0, true)]
+        {
+            let second = first.deeper(&before, &effect(1.0, fall, 0.0), 25.0, 0.5);
+            let third = second.again(&before, &effect(1.0, 0.0, 0.0), 15.0);
+            assert!(third.was_flat() && !second.was_flat());
+            for probe in [second, third] {
+                assert_eq!(probe.restore(), restore);
+                assert_eq!((probe.found_queue(), probe.is_costly()), (found, !found));
+            }
+        }
+    }
+
+    #[test]
+    fn the_more_a_probe_costs_the_less_precision_it_waits_for() {
+        // Equal refusals in both trials give an error and no shift.
+        let noisy = |trial, error: f64| {
+            let odds = (error * 10.0 / 3.0).powi(2);
+            Trial { refused: odds / (1.0 + odds), ..trial }
+        };
+        for (full, depth, is_routine, seconds, precision) in [
+            (0.0, 0.5, true, 3.0, 0.07),
+            (1.0, 0.7, true, 10.0, 0.07),
+            (1.0, 0.5, false, 10.0, 0.07),
+            (1.0, 0.6, true, 20.0, 0.04),
+        ] {
+            let is_decided = |fall: f64, error, age| {
+                let probe =
+                    Probe::new(&noisy(trial(2.0, 80.0, full), error), 80.0, depth, is_routine);
+                probe.is_decided_by(&noisy(trial(2.0 / fall.exp(), 40.0, 1.0), error), age)
+            };
+            assert!(is_decided(0.0, 0.1, seconds + 0.1) && !is_decided(0.0, 0.1, seconds));
+            assert!(is_decided(0.0, precision - 0.005, 0.0));
+            assert!(!is_decided(0.0, precision + 0.005, 0.0));
+            // That is seven tenths of the cut, and twice the error of both trials.
+            assert!(is_decided(0.78, 0.1, 0.0) && !is_decided(0.76, 0.1, 0.0));
+        }
+        let unlike = Probe::new(&Trial::default(), 80.0, 0.5, true);
+        let is_enough = |count| unlike.is_decided_by(&Trial { count, ..Trial::steady(1.0) }, 0.0);
+        assert!(is_enough(50) && !is_enough(49));
+    }
+}

@@ -77,6 +77,13 @@ pub(crate) struct Reading<'a> {
 }
 
 #[cfg(test)]
+impl Sample {
+    pub(super) fn answer(latency: f32) -> Self {
+        Self { latency, ending: Ending::Responded, ..Self::default() }
+    }
+}
+
+#[cfg(test)]
 impl Reading<'_> {
     /// One request runs, one waits, and none has ended.
     pub(super) fn at(now: f64) -> Self {

@@ -96,4 +96,29 @@ mod tests {
         assert_eq!((quick.len(), slow.len()), (50, 12));
         assert!(slow.iter().all(|time| *time > 11_000 || quick.contains(time)));
     }
+
+    #[test]
+    fn each_confirmation_makes_the_period_longer_until_a_doubt() {
+        for (full, periods) in [(1.0, [32, 128, 256, 32]), (0.0, [4, 256, 2048, 4])] {
+            let (mut schedule, latest) =
+                (Schedule::default(), Trial { full, ..Trial::steady(1.5) });
+            let changes = [Schedule::confirm, Schedule::confirm, Schedule::doubt, Schedule::doubt];
+            for (period, change) in periods.into_iter().zip(changes) {
+                let is_due = |&second: &i32| schedule.is_due(&latest, &Reading::at(second.into()));
+                assert_eq!((0..9999).find(is_due), Some(period));
+                change(&mut schedule);
+            }
+            assert!(!schedule.suspects_others());
+        }
+    }
+
+    #[test]
+    fn two_confirmations_in_a_row_clear_a_suspicion() {
+        let mut schedule = Schedule::starting_open();
+        schedule.doubt();
+        schedule.confirm();
+        assert!(schedule.suspects_others());
+        schedule.confirm();
+        assert!(!schedule.suspects_others());
+    }
 }

@@ -114,6 +114,7 @@ impl Steering {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::near::assert_near;
 
     #[test]
     fn a_step_too_far_goes_back_no_further_than_the_last_good_ceiling() {
@@ -124,5 +125,54 @@ mod tests {
         assert_eq!((steering.ceiling(), steering.has_sunk()), (16, false));
         (0..5).for_each(|_| steering.lower(0.15));
         assert!(steering.has_sunk());
+    }
+
+    fn steady_at(limit: f64, last_good: f64) -> Steering {
+        let mut steering = Steering::new(0.0);
+        steering.settle(limit, last_good, false);
+        steering
+    }
+
+    /// The logarithm of the ratio by which the ceiling rises.
+    fn rise(steering: &mut Steering, room: f64) -> f64 {
+        let before = steering.limit();
+        steering.raise(room, f64::INFINITY);
+        (steering.limit() / before).ln()
+    }
+
+    #[test]
+    fn steps_up_double_while_there_is_room_and_are_small_near_the_target() {
+        let mut steering = steady_at(70.0, 70.0);
+        assert_near(steering.target().exp(), 1.21);
+        for step in [0.15, 0.3, 0.6, LN_2] {
+            assert_near(rise(&mut steering, 0.15), step);
+        }
+        assert_near(rise(&mut steering, 0.09), 0.045);
+        assert_near(rise(&mut steering, 0.095), USUAL_STRIDE);
+
+        let mut small = steady_at(1.0, 1.0);
+        rise(&mut small, 0.3);
+        assert_eq!(small.ceiling(), 2);
+    }
+
+    #[test]
+    fn after_a_cliff_the_ceiling_comes_back_in_small_steps() {
+        for (excess, limit, step) in [(1.0, 100.0, 0.05), (0.1, 100.0 * 0.13_f64.exp(), 0.15)] {
+            let mut steering = steady_at(100.0 * 0.2_f64.exp(), 100.0);
+            steering.lower(excess);
+            assert_near(steering.limit(), limit);
+            assert_near(rise(&mut steering, 0.15), step);
+        }
+        assert!(steady_at(10.6, 10.0).is_untried() && !steady_at(10.5, 10.0).is_untried());
+        assert!(steady_at(79.0, 100.0).has_sunk() && !steady_at(80.0, 100.0).has_sunk());
+    }
+
+    #[test]
+    fn after_a_collapse_it_resumes_at_half_the_last_good_ceiling() {
+        let mut steering = steady_at(90.0, 90.0);
+        (0..4).for_each(|_| steering.collapse(steering.limit()));
+        assert_eq!(steering.ceiling(), 1);
+        rise(&mut steering, 1.0);
+        assert_eq!(steering.ceiling(), 45);
     }
 }

@@ -224,8 +224,19 @@ impl Pairs {
 }
 
 #[cfg(test)]
+impl Trial {
+    /// A hundred answers that all took `latency`. A shift between two such trials has no error.
+    pub(super) fn steady(latency: f64) -> Self {
+        let answers = vec![Answer { kind: 0, log_latency: latency.ln() as f32 }; 100];
+        let (median, usual, hold) = (latency, latency, latency);
+        Self { answers, count: 100, median, usual, hold, dispersion: 1.0, ..Self::default() }
+    }
+}
+
+#[cfg(test)]
 mod tests {
     use super::*;
+    use crate::near::assert_near;
 
     /// `mix` has each kind's id, count and typical latency. Latencies vary by a third either way.
     fn trial(seed: u64, mix: &[(u32, usize, f32)]) -> Trial {
@@ -253,5 +264,84 @@ mod tests {
         let unlabelled = |seed, slow| trial(seed, &[(1, 200 - slow, 0.005), (1, slow, 0.5)]);
         let shift = unlabelled(1, 110).shift_from(&unlabelled(2, 90)).unwrap();
         assert!(shift.value.abs() < 2.0 * shift.error && shift.error < 0.1, "{shift:?}");
+    }
+
+    #[test]
+    fn the_stated_error_is_about_the_scatter_of_repeated_trials() {
+        for (own, other) in [(20, 20), (40, 300), (300, 100)] {
+            let measure = |seed| {
+                let earlier = trial(1000 + seed, &[(1, other, 0.1)]);
+                trial(seed, &[(1, own, 0.1)]).shift_from(&earlier).unwrap()
+            };
+            let shifts: Vec<_> = (0..400).map(measure).collect();
+            let rms = |part: fn(&Shift) -> f64| {
+                (shifts.iter().map(|shift| part(shift).powi(2)).sum::<f64>() / 400.0).sqrt()
+            };
+            let ratio = rms(|shift| shift.error) / rms(|shift| shift.value);
+            assert!((0.9..1.4).contains(&ratio), "{own} and {other}: {ratio}");
+            let own_part = (other as f64 / (own + other) as f64).sqrt();
+            assert_near(rms(|shift| shift.own_error) / rms(|shift| shift.error), own_part);
+        }
+    }
+
+    #[test]
+    fn a_few_outliers_move_nothing_and_kinds_that_disagree_add_doubt() {
+        let of_kinds = |logs: &[f32]| {
+            let of_kind = |(kind, &log_latency)| [Answer { kind, log_latency }; 10];
+            Trial { answers: (0..).zip(logs).flat_map(of_kind).collect(), ..Trial::steady(1.0) }
+        };
+        let shift = |logs: [f32; 10]| of_kinds(&logs).shift_from(&of_kinds(&[0.0; 10])).unwrap();
+        let outliers = shift([-9.0, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 5.0]);
+        assert_near(outliers.value, 0.5);
+        assert_near(outliers.error, 0.0);
+        let spread = shift([1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0, 10.0]);
+        assert_near(spread.value, 5.5);
+        // The quartiles are 3 and 8, and there are 100 answers.
+        assert_near(spread.own_error, 1.1 * (8.0 - 3.0) / 2.0 / 10.0);
+    }
+
+    #[test]
+    fn rare_kinds_are_compared_together_and_six_pairs_are_needed() {
+        let crowd = |first: u32, count, latency| {
+            let kinds = (first..).take(count).map(|kind| (kind, 3, latency));
+            trial(first.into(), &kinds.collect::<Vec<_>>())
+        };
+        let shift = crowd(0, 100, 2.0).shift_from(&crowd(500, 100, 1.0)).unwrap();
+        assert!((1.9..2.1).contains(&shift.value.exp()), "{shift:?}");
+        let is_comparable =
+            |count| trial(1, &[(1, count, 1.0)]).shift_from(&trial(2, &[(1, 50, 1.0)])).is_some();
+        assert!(is_comparable(6) && !is_comparable(5));
+    }
+
+    #[test]
+    fn refusals_count_as_latency_and_add_their_own_error() {
+        let refusing = |refused| Trial { refused, ..Trial::steady(1.0) };
+        let shift = refusing(0.5).shift_from(&refusing(0.2)).unwrap();
+        assert_near(shift.value.exp(), (0.8_f64 / 0.5).powi(3));
+        assert_near(shift.latency, 0.0);
+        assert_near(shift.own_error, 0.3);
+        assert_near(shift.error, 0.3_f64.hypot(0.15));
+        let collapsed = |failed, wasted| Trial { failed, wasted, ..refusing(0.0) }.has_collapsed();
+        assert!(collapsed(0.95, 0.95) && !collapsed(0.94, 1.0) && !collapsed(1.0, 0.94));
+    }
+
+    #[test]
+    fn shifts_in_a_row_add_up() {
+        let first = Shift { value: 0.5, latency: 0.25, error: 0.3, own_error: 0.2 };
+        let both = first.then(Shift { value: 0.25, latency: 1.0, error: 0.4, own_error: 0.1 });
+        assert_eq!((both.value, both.latency, both.own_error), (0.75, 1.25, 0.1));
+        assert_near(both.error, 0.5);
+        assert!(Shift { value: -0.59, ..both }.is_negligible() && !both.is_negligible());
+    }
+
+    #[test]
+    fn old_answers_fade_from_a_trial_that_is_merged_again_and_again() {
+        let merged = |earlier: Trial, _| {
+            let mut trial = Trial::steady(1.0);
+            trial.merge(&earlier, 0.0);
+            trial
+        };
+        let size = |rounds| (0..rounds).fold(Trial::steady(1.0), merged).answers.len();
+        assert_eq!([size(5), size(6)], [600, 500]);
     }
 }

@@ -152,3 +152,109 @@ impl Window {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::near::assert_near;
+
+    fn add(window: &mut Window, now: f64, samples: &[Sample], usual: Option<f64>) {
+        window.add(&Reading { samples, ..Reading::at(now) }, 100, usual);
+    }
+
+    fn ended(ending: Ending, latency: f32) -> Sample {
+        Sample { ending, latency, ..Sample::default() }
+    }
+
+    /// The latency that a lone sample counts as.
+    fn counts_as(sample: Sample, usual: Option<f64>, now: f64) -> Option<f32> {
+        let mut window = Window::open(10.0);
+        add(&mut window, now, &[sample], usual);
+        window.answers.first().map(|answer| (answer.log_latency.exp() * 100.0).round() / 100.0)
+    }
+
+    #[test]
+    fn a_failure_counts_double_if_it_waited_for_the_backend() {
+        let counted = |ending, latency| counts_as(ended(ending, latency), Some(3.0), 10.0);
+        for (ending, least) in
+            [(Ending::Failed, 6.0), (Ending::Overloaded, 6.0), (Ending::HungUp, 3.0)]
+        {
+            assert_eq!(counted(ending, least), Some(2.0 * least));
+            assert_eq!(counted(ending, least - 0.1), None);
+        }
+        assert_eq!(counted(Ending::Void, 9.0), None);
+        let mostly_queued = Sample { waited: 4.0, ..ended(Ending::HungUp, 4.0) };
+        assert_eq!(counts_as(mostly_queued, None, 10.0), None);
+
+        // A second of nothing but quick errors at the ceiling is an outage.
+        let quick = |was_full, now| {
+            counts_as(Sample { was_full, ..ended(Ending::Failed, 0.25) }, None, now)
+        };
+        assert_eq!(
+            [quick(true, 11.1), quick(true, 11.0), quick(false, 11.1)],
+            [Some(0.5), None, None]
+        );
+    }
+
+    #[test]
+    fn a_trial_sums_up_its_requests() {
+        let mut window = Window::open(0.0);
+        let at_ceiling = Sample { in_flight: 20, was_full: true, ..Sample::answer(2.0) };
+        let (slow, quick) = (ended(Ending::Failed, 4.0), ended(Ending::Overloaded, 1.0));
+        let early_exit = ended(Ending::HungUp, 0.1);
+        add(
+            &mut window,
+            1.0,
+            &[Sample::answer(1.0), quick, slow, at_ceiling, slow, early_exit],
+            Some(1.0),
+        );
+        assert_near(window.shortest(), 1.0);
+        let trial = window.clone().examine().unwrap();
+        assert_eq!((trial.count, trial.answers.len(), trial.is_truncated), (5, 4, false));
+        assert_eq!((trial.failed, trial.wasted, trial.refused), (0.6, 0.75, 0.2));
+        assert_eq!((trial.in_flight, trial.full, trial.usual), (4.0, 0.2, 1.5));
+        assert_near(trial.median, 8.0);
+        assert_near(trial.hold, 38.0 / 12.0);
+        assert_near(trial.dispersion, trial.hold / (12.0 / 5.0));
+        add(&mut window, 1.0, &[early_exit], Some(1.0));
+        assert!(window.examine().unwrap().is_truncated);
+
+        let mut refusing = Window::open(0.0);
+        add(&mut refusing, 1.0, &[ended(Ending::Overloaded, 0.5); 3], Some(1.0));
+        assert_eq!(refusing.examine().unwrap().median, 0.5);
+    }
+
+    #[test]
+    fn it_keeps_the_latest_answers_and_is_examined_as_it_grows_by_a_quarter() {
+        let mut window = Window::first();
+        let mut is_examined = |count, latency| {
+            add(&mut window, 1.0, &vec![Sample::answer(latency); count], None);
+            window.examine().is_some()
+        };
+        assert!(is_examined(400, 1.0) && !is_examined(100, 2.0) && is_examined(1, 2.0));
+        assert!(is_examined(299, 2.0));
+        assert_eq!(window.answers.len(), MAX_ANSWERS);
+        assert_near(window.shortest(), 2.0);
+    }
+
+    #[test]
+    fn it_opens_once_mostly_requests_from_under_the_new_ceiling_end() {
+        let began = |start| Sample { start, ..Sample::answer(1.0) };
+        let mut window = Window::default();
+        let mut end = |now, in_flight, samples: &[Sample]| {
+            window.add(&Reading { in_flight, samples, ..Reading::at(now) }, 12, None);
+            window.count()
+        };
+        assert_eq!([end(1.0, 13, &[began(0.0); 9]), end(2.0, 12, &[began(1.5); 9])], [0, 0]);
+        let (fresh, stale) = (began(2.0), began(1.9));
+        assert_eq!(end(3.0, 12, &[fresh, fresh, fresh, stale, fresh, fresh, fresh]), 0);
+        assert_eq!(end(4.0, 12, &[stale]), 1);
+        assert_eq!(window.age(5.0), 2.0);
+
+        for (endings, is_settled) in [(26, false), (27, true)] {
+            let (mut window, samples) = (Window::default(), &vec![stale; endings]);
+            window.add(&Reading { in_flight: 13, samples, ..Reading::at(2.0) }, 12, None);
+            assert_eq!(window.settled_at.is_some(), is_settled);
+        }
+    }
+}

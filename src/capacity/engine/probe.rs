@@ -194,3 +194,94 @@ impl Probe {
         0.0
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::near::assert_near;
+
+    /// Two replicas with a standing queue.
+    fn load(running: f64, waiting: f64) -> Load {
+        Load { running, waiting, replicas: 2.0, can_probe: true, excess: 0.0, has_room: None }
+    }
+
+    /// It has stepped up by 8 from 100 running and 20 waiting.
+    fn moving() -> Probe {
+        let mut probe = Probe::new();
+        probe.observe(load(100.0, 20.0), 1.0);
+        assert_eq!(probe.step(), Some(8.0));
+        probe
+    }
+
+    fn seconds_to_next_step(probe: &mut Probe, load: Load) -> Option<u32> {
+        (1..999).find(|_| {
+            probe.observe(load, 1.0);
+            probe.step().is_some()
+        })
+    }
+
+    #[test]
+    fn steps_grow_while_the_batch_follows_and_what_waited_counts_as_deferred() {
+        let mut probe = moving();
+        assert_eq!(probe.observe(load(103.0, 20.0), 2.0), 0.0);
+        assert_eq!(probe.observe(load(105.0, 23.0), 0.5), 0.0);
+        assert_eq!(probe.observe(load(105.0, 23.0), 0.5), 5.0);
+        assert_eq!((probe.deferred(), probe.step()), (20.0, None));
+        probe.observe(Load { excess: 3.0, ..load(105.0, 14.0) }, 0.1);
+        assert_eq!(probe.step(), Some(17.0 + 3.0));
+        assert_eq!(probe.observe(load(122.0, 14.0), 1.0), 17.0 + 6.0);
+    }
+
+    #[test]
+    fn deferred_requests_are_given_up_in_steps_until_the_batch_follows() {
+        let mut probe = Probe { deferred: 12.0, ..moving() };
+        probe.observe(load(104.0, 24.0), 1.0);
+        assert_eq!(probe.step(), Some(-8.0));
+        probe.observe(load(100.0, 12.0), 1.0);
+        assert_eq!((probe.deferred(), probe.step()), (4.0, Some(-4.0)));
+        probe.observe(load(96.0, 12.0), 1.0);
+        assert_eq!((probe.deferred(), probe.step()), (4.0, None));
+
+        probe.observe(Load { can_probe: false, ..load(96.0, 0.0) }, 4.0);
+        probe.observe(Load { has_room: Some(false), ..load(96.0, 4.0) }, 12.0);
+        assert_near(probe.deferred(), 4.0 * (-2_f64).exp());
+    }
+
+    #[test]
+    fn a_step_ends_if_the_engines_shrink_or_it_never_reaches_them() {
+        let goes_on = |load, seconds| {
+            let mut probe = moving();
+            probe.observe(load, seconds);
+            probe.step().is_some()
+        };
+        assert!(goes_on(load(72.0, 48.0), 1.0) && !goes_on(load(71.0, 49.0), 1.0));
+        assert!(goes_on(load(100.0, 20.0), 15.0) && !goes_on(load(100.0, 20.0), 15.1));
+    }
+
+    #[test]
+    fn each_failure_makes_the_rest_four_times_as_long() {
+        let mut probe = Probe { rest_seconds: SHORT_REST_SECONDS, ..moving() };
+        for rest in [6, 24, 96, 180] {
+            probe.observe(load(100.0, 28.0), 1.0);
+            assert_eq!(seconds_to_next_step(&mut probe, load(100.0, 20.0)), Some(rest));
+        }
+        let mut probe = Probe::new();
+        probe.observe(Load { can_probe: false, ..load(100.0, 0.0) }, 1.0);
+        assert_eq!(seconds_to_next_step(&mut probe, load(100.0, 20.0)), Some(15));
+    }
+
+    #[test]
+    fn a_batch_that_shrinks_ends_the_rest_unless_the_cache_is_full() {
+        let largest_shrunk = |has_room, excess| {
+            (1..100).rev().find(|&running| {
+                let mut probe = moving();
+                probe.observe(load(100.0, 28.0), 1.0);
+                probe.observe(Load { has_room, excess, ..load(running.into(), 20.0) }, 1.0);
+                probe.step().is_some()
+            })
+        };
+        assert_eq!(largest_shrunk(Some(true), 0.0), Some(89));
+        assert_eq!([largest_shrunk(None, 8.8), largest_shrunk(None, 9.0)], [Some(69), Some(49)]);
+        assert_eq!(largest_shrunk(Some(false), 0.0), None);
+    }
+}
