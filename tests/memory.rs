@@ -228,3 +228,23 @@ fn a_ready_tenant_takes_under_900_bytes() {
     println!("{count} ready tenants: {:.0} MiB", memory.bytes_max as f64 / MIB);
     assert!(memory.bytes_max < 900 * count);
 }
+
+#[test]
+fn a_busy_tenant_that_makes_up_groups_takes_no_more_memory_for_more_of_them() {
+    let peak = |count: usize| {
+        let memory = measure(|| {
+            let admission = admission(policy(1));
+            let acquire =
+                |n: usize| Box::pin(admission.acquire(Ticket::new("busy").group(n.to_string())));
+            let mut running = poll_once(acquire(0).as_mut());
+            for n in 1..count {
+                let mut next = acquire(n);
+                assert!(poll_once(next.as_mut()).is_pending());
+                drop(running);
+                running = poll_once(next.as_mut());
+            }
+        });
+        memory.bytes_max
+    };
+    assert!(peak(5000) <= peak(500));
+}

@@ -19,6 +19,7 @@ use crate::telemetry::PartitionSeries;
 /// A partition's counts, all from one moment.
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(feature = "fleet-no-provider"), allow(dead_code))]
+#[cfg_attr(test, derive(Default))]
 pub(crate) struct Levels {
     origin: Duration,
     now: f64,

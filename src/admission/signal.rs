@@ -29,3 +29,22 @@ impl Signal {
         self.notify.notified().await;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn only_a_raise_after_arming_counts_and_only_once() {
+        let signal = Signal::default();
+        let is_raised = || {
+            signal.raise();
+            signal.raised().now_or_never().is_some()
+        };
+        assert!(!is_raised());
+        signal.arm();
+        assert!(is_raised() && !is_raised());
+    }
+}

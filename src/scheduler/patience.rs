@@ -122,4 +122,55 @@ mod tests {
         assert!(wait(&patience, start.next()) > Some(2.0));
         assert_eq!(wait(&patience, (0..=MEMORY_PERIODS).fold(start, |now, _| now.next())), None);
     }
+
+    fn latency(answers: &[f32]) -> Latency {
+        let mut latency = Latency::default();
+        answers.iter().for_each(|&seconds| latency.observe(seconds));
+        latency
+    }
+
+    fn millis(patience: Patience, stated: Option<u64>, all: Latency, now: Period) -> Option<u32> {
+        let wait = patience.longest_wait(stated.map(Duration::from_secs), all, now)?;
+        Some((wait.as_secs_f32() * 1000.0).round() as u32)
+    }
+
+    #[test]
+    fn a_stated_deadline_leaves_time_for_a_slow_answer_and_always_allows_some_wait() {
+        let wait = |stated, answers| {
+            millis(Patience::default(), Some(stated), latency(answers), Period::default())
+        };
+        assert_eq!(wait(40, &[]), None);
+        assert_eq!(wait(40, &[2.0]), Some(40_000 - (2000 + 4 * 500)));
+        assert_eq!(wait(40, &[2.0, 6.0]), Some(40_000 - (4000 + 4 * 2250)));
+        assert_eq!(wait(40, &[2.0; 99]), Some(37_000));
+        assert_eq!(wait(100, &[2.0]), Some(95_000));
+        assert_eq!(wait(4, &[2.0]), Some(500));
+    }
+
+    #[test]
+    fn a_tenants_own_latency_counts_from_its_fourth_answer() {
+        let (mut patience, now) = (Patience::default(), Period::default());
+        let waits = [(); 4].map(|()| {
+            patience.answered(8.0, 8.0, now);
+            millis(patience, Some(40), latency(&[2.0]), now)
+        });
+        assert_eq!(waits, [36_000, 36_000, 36_000, 28_000].map(Some));
+    }
+
+    #[test]
+    fn patience_grows_once_a_period_and_is_remembered_while_requests_wait() {
+        let (all, period) =
+            (latency(&[0.1]), |n| (0..n).fold(Period::default(), |at, _| at.next()));
+        let mut patience = Patience::default();
+        patience.hung_up(8.0, all, period(0));
+        let after = |latency, age, now| {
+            let mut patience = patience;
+            patience.answered(latency, age, period(3));
+            millis(patience, None, all, period(now))
+        };
+        assert_eq!([after(1.0, 3.0, 6), after(1.0, 3.0, 7)], [Some(4000), None]);
+        assert_eq!([after(1.0, 3.1, 7), after(1.0, 10.0, 7)], [Some(4000), Some(5000)]);
+        (0..3).for_each(|_| patience.rejected_early(period(1)));
+        assert_eq!(millis(patience, None, all, period(1)), Some(4160));
+    }
 }

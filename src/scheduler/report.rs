@@ -114,3 +114,23 @@ impl ShedDemand {
         self.0.replace(NameMap::default()).unwrap_or_default()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shed_requests_are_counted_once_asked_for_and_for_a_bounded_number_of_tenants() {
+        let count = |shed: &mut ShedDemand| {
+            for name in (0..300).chain(0..300).map(|number| Name::new(&number.to_string())) {
+                shed.count(&name, Class::Bulk, || TenantReport::absent(name.clone()));
+            }
+            shed.take()
+        };
+        let shed = &mut ShedDemand::default();
+        assert!(count(shed).is_empty());
+        let tenants = count(shed);
+        assert_eq!(tenants.len(), ShedDemand::MAX_TENANTS);
+        assert!(tenants.values().all(|it| (it.usable(), it.classes[Class::Bulk].queued) == (2, 2)));
+    }
+}

@@ -198,3 +198,12 @@ async fn weights_hold_beside_an_idle_dispatcher_and_a_capped_request() {
     }
     assert!((450..550).contains(&heavy), "{heavy}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn calls_take_turns_between_partitions() {
+    let dispatcher = admission(policy(4).partition("mail", PartitionPolicy::new(4))).dispatcher();
+    dispatcher.mark_ready(acme());
+    dispatcher.mark_ready(Ticket::new("sender").partition("mail"));
+    let tenants: Vec<_> = (0..8).map(|_| turn(&dispatcher).unwrap().tenant().to_owned()).collect();
+    assert!(tenants.windows(2).all(|pair| pair[0] != pair[1]), "{tenants:?}");
+}

@@ -27,6 +27,8 @@ fn a_name_that_differs_only_in_case_is_logged_once() {
     ["acme", "acme"].into_iter().for_each(send);
     assert_eq!((warnings(), log.lines_with(&["DEBUG", "\"Acme\"", "\"acme\""])), (1, 1));
 
+    admission.remove_override("OTHER");
+    assert_eq!(warnings(), 1);
     admission.set_override("Scraper", Override::block());
     assert_eq!(warnings(), 2);
     admission.set_override("MÜLLER", Override::block());

@@ -216,3 +216,85 @@ impl Controller for EngineController {
         Decision::new((count * each + self.for_silent + on_top).round() as usize, reason)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::near::assert_near;
+
+    fn report(running: usize, waiting: usize) -> EngineReport {
+        EngineReport::new().running(running).waiting(waiting)
+    }
+
+    #[test]
+    fn an_estimate_follows_a_queue_and_grows_into_the_room_that_is_reported() {
+        let revised = |report, seconds, kept_free| {
+            let mut estimate =
+                Estimate { slots: 20.0, as_of: Instant::now(), seconds_without_queue: 1.0 };
+            estimate.revise(report, seconds, kept_free);
+            estimate.slots
+        };
+        let after_two_time_constants = |shown: f64| shown + (20.0 - shown) * (-2_f64).exp();
+        assert_near(revised(report(10, 3), 2.0, 0.0), after_two_time_constants(10.0));
+        assert_near(revised(report(10, 2), 16.0, 0.0), after_two_time_constants(10.0));
+        assert_near(revised(report(20, 0), 2.0, 5.0), after_two_time_constants(25.0 * 1.04));
+        for (report, slots) in [
+            (report(20, 0), 1.5 * 25.0),
+            (report(20, 0).limit(24), 24.0),
+            (report(20, 0).kv_cache_use(0.6), 30.0),
+            (report(20, 0).kv_cache_use(0.1), 2.0 * 25.0),
+            (report(5, 0).kv_cache_use(0.6), 20.0),
+        ] {
+            assert_near(revised(report, 100.0, 5.0), slots);
+        }
+    }
+
+    /// Lets `seconds` pass, gives the first replicas these reports, and steps.
+    async fn step(
+        controller: &mut EngineController,
+        seconds: f64,
+        reports: &[EngineReport],
+    ) -> (Option<usize>, &'static str) {
+        let elapsed = Duration::from_secs_f64(seconds);
+        tokio::time::advance(elapsed).await;
+        for (replica, &report) in reports.iter().enumerate() {
+            controller.engines.report(replica.to_string(), report);
+        }
+        let mut levels = crate::admission::Levels::default();
+        (levels.queued, levels.kept_free) = (1, 6);
+        let (timings, samples) = (Default::default(), [].into_iter().collect());
+        let decision = controller.step(&Observation {
+            now: Instant::now(),
+            elapsed,
+            levels,
+            timings,
+            samples,
+        });
+        (decision.ceiling(), decision.reason())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_silent_replica_keeps_its_part_until_the_others_show_a_queue() {
+        let controller = &mut EngineController::new(Engines::new());
+        let full = |waiting| report(9, waiting).limit(9);
+        assert_eq!(step(controller, 1.0, &[full(2); 4]).await, (Some(40), "engines_full"));
+        assert_eq!(step(controller, 1.0, &[full(3); 4]).await, (Some(40), "engines_queueing"));
+        assert_eq!(
+            step(controller, 1.0, &[full(0).deferred(2); 4]).await,
+            (Some(48), "engines_have_room")
+        );
+        assert_eq!(step(controller, 6.0, &[full(2); 2]).await, (Some(40), "replicas_silent"));
+        assert_eq!(step(controller, 0.5, &[full(10); 2]).await.0, Some(36));
+        assert_eq!(step(controller, 3.0, &[full(5); 2]).await.0, Some(33));
+        assert_eq!(step(controller, 1.0, &[full(0); 2]).await.0, Some(35));
+        assert_eq!(step(controller, 6.0, &[full(0)]).await, (None, "telemetry_partial"));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn slots_that_the_admission_keeps_free_count_as_offered() {
+        let controller = &mut EngineController::new(Engines::new());
+        let roomy = [report(10, 0).kv_cache_use(0.01); 2];
+        assert_eq!(step(controller, 1.0, &roomy).await.0, Some(2 * (2 * 10 + 1)));
+        assert_eq!(step(controller, 60.0, &roomy).await.0, Some(2 * (2 * 13 + 1)));
+    }
+}

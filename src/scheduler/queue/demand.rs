@@ -101,4 +101,18 @@ mod tests {
         (0..HALF_LIFE_ROUNDS * 50).for_each(|_| _ = rounds.finish(Class::Bulk, 1e9, 50));
         assert_eq!(demand.at(rounds.period()).served(), 2.0);
     }
+
+    #[test]
+    fn refusals_fade_too_and_a_request_is_sized_against_the_recent_ones() {
+        let (mut demand, now) = (Demand::default(), Period::default());
+        let is_often = [(); 3].map(|()| {
+            demand.count_refusal(now);
+            demand.is_often_refused()
+        });
+        assert_eq!((is_often, demand.at(now.next()).refusals()), ([false, false, true], 1.5));
+
+        let mut rounds = Rounds::default();
+        let sizes = [0.0, 2.0, 130.0].map(|work| rounds.finish(Class::Bulk, work, 1));
+        assert_eq!(sizes, [0.0, 1.0, 130.0 / 4.0]);
+    }
 }

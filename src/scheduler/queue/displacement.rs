@@ -191,4 +191,52 @@ mod tests {
         ranking.update_demand(waiter, |demand| demand.add(1.0, period));
         assert_eq!(victim(&mut ranking), Some(waiter));
     }
+
+    fn demand(served: f32, refusals: u32) -> Demand {
+        let mut demand = Demand::default();
+        demand.add(served, Period::default());
+        (0..refusals).for_each(|_| demand.count_refusal(Period::default()));
+        demand
+    }
+
+    /// Whether the first tenant displaces the second. Each has a queue's length, a weight and a demand.
+    fn displaces(tenants: [(u32, f64, Demand); 2]) -> bool {
+        let (mut ranking, mut ids, class) = (Ranking::default(), Arena::default(), Class::Default);
+        let [tenant, other] = tenants.map(|(waiting, weight, demand)| {
+            let weight = Weight::checked(weight).unwrap();
+            let account = ranking.open(Scope { class, group: None }, Some(ids.insert(())), weight);
+            (0..waiting).for_each(|_| ranking.add(Measure::Waiting, account, 1, true));
+            ranking.update_demand(account, |it| *it = demand);
+            Rival { account: Some(account), weight }
+        });
+        let (ranking, rng) = (&mut ranking, &mut fastrand::Rng::with_seed(1));
+        let queued = PerClass::from_fn(|other| usize::from(other == class));
+        let mut choice = Displacement { ranking, rng, period: Period::default() };
+        choice.victim(Newcomer { class, group: None, tenant }, &queued, 1) == other.account
+    }
+
+    #[test]
+    fn long_queues_are_compared_by_length_for_their_weight_whatever_the_demand() {
+        let (none, hog) = (demand(0.0, 0), demand(99.0, 0));
+        assert!(displaces([(3, 1.0, hog), (5, 1.0, none)]));
+        assert!(!displaces([(2, 1.0, hog), (4, 1.0, none)]));
+        assert!(!displaces([(4, 1.0, none), (5, 1.0, hog)]));
+        assert!(displaces([(3, 1.0, none), (3, 1.0, hog)]));
+        assert!(displaces([(9, 4.0, hog), (6, 2.0, none)]));
+        assert!(!displaces([(11, 4.0, none), (6, 2.0, hog)]));
+    }
+
+    #[test]
+    fn short_queues_are_compared_by_service_for_their_weight_and_by_asking() {
+        let none = demand(0.0, 0);
+        // Without any service, the lighter tenant gives way.
+        assert!(displaces([(0, 2.0, none), (1, 1.0, none)]));
+        // With service, the scores are 8/4 + 1/4 and served/2 + 1/4, with a margin of a fifth.
+        let heavy = (0, 4.0, demand(8.0, 0));
+        assert!(displaces([heavy, (1, 2.0, demand(5.0, 0))]));
+        assert!(!displaces([heavy, (1, 2.0, demand(4.8, 0))]));
+        // Refusals count only against a newcomer that may be locked out.
+        assert!(displaces([(1, 1.0, none), (2, 1.0, demand(0.0, 1))]));
+        assert!(!displaces([(2, 1.0, none), (3, 1.0, demand(0.0, 6))]));
+    }
 }

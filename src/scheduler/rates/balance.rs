@@ -225,6 +225,7 @@ impl Balance {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::near::assert_near;
 
     const PEERS: Peers = Peers { count: 2, interval: Duration::from_millis(250) };
 
@@ -275,5 +276,60 @@ mod tests {
         assert!(balance.urgency(true, at(20)) > Some(0.0));
         assert_eq!(balance.urgency(false, at(750)), None);
         assert!(balance.shared.is_none());
+    }
+
+    /// A token takes half a second to come back.
+    fn of_cost() -> Balance {
+        let mut balance = Balance::default();
+        balance.configure([(Measure::Cost, "120/min".parse().unwrap())].into_iter(), at(0));
+        balance
+    }
+
+    fn take(balance: &mut Balance, taken: u64, returned: u64, millis: u64) {
+        balance.correct(
+            Demand::one(taken),
+            Demand { requests: 0, cost: returned },
+            Some(PEERS),
+            at(millis),
+        );
+    }
+
+    /// The seconds that the known buckets lack, and the predicted ones.
+    fn missing(balance: &mut Balance, millis: u64) -> [f64; 2] {
+        let Balance { known, shared } = balance;
+        [known, &mut shared.as_mut().unwrap().expected]
+            .map(|buckets| buckets.missing(at(millis)).next().unwrap().2)
+    }
+
+    #[test]
+    fn an_exchange_reports_the_net_use_and_grows_urgent_with_it_and_with_time() {
+        let mut balance = of_cost();
+        take(&mut balance, 40, 0, 1000);
+        take(&mut balance, 0, 10, 1000);
+        assert_eq!(missing(&mut balance, 1000), [15.0, 45.0]);
+        assert_eq!(balance.urgency(false, at(3000)), Some(0.25 * 2.0));
+        assert_eq!(balance.urgency(true, at(3000)), Some(1.25 * 2.0));
+        let report = balance.take_use(at(3000)).unwrap();
+        assert_eq!((report.age.as_secs(), report.has_gap), (2, false));
+        assert_eq!((report.buckets[0].taken, report.buckets[0].missing), (15.0, 13.0));
+        assert_eq!(balance.urgency(false, at(4000)), Some(3.0));
+        assert!(balance.take_use(at(4000)).unwrap().has_gap);
+    }
+
+    #[test]
+    fn an_answer_keeps_what_was_taken_meanwhile_and_teaches_the_others_share() {
+        let mut balance = of_cost();
+        take(&mut balance, 20, 0, 0);
+        let mut answer = balance.take_use(at(500)).unwrap();
+        answer.buckets[0].missing += 5.0;
+        take(&mut balance, 8, 0, 750);
+        balance.learn(&answer, PEERS, at(750));
+        // Others took half as much as was reported from here, so they are expected to go on so.
+        let known = 10.0 + 5.0 + 4.0 - 0.75;
+        assert_eq!(missing(&mut balance, 750), [known, known + 0.5 * (10.0 + 4.0)]);
+
+        let answer = balance.take_use(at(1250)).unwrap();
+        balance.learn(&answer, PEERS, at(1250));
+        assert_near(balance.shared.as_ref().unwrap().ratio, 5.0 * 0.64 / (10.0 * 0.64 + 4.0));
     }
 }

@@ -200,6 +200,7 @@ impl Pacer {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::near::assert_near;
 
     #[test]
     fn the_limit_is_what_was_accepted_over_the_time_and_the_pause_and_is_forgotten_in_a_lull() {
@@ -232,5 +233,106 @@ mod tests {
             }
             assert!((70.0..=80.0).contains(&pacer.pace(Time::ZERO).unwrap()), "seed {seed}");
         }
+    }
+
+    fn at(millis: u64) -> Time {
+        Time::ZERO.plus(Duration::from_millis(millis))
+    }
+
+    impl Pacer {
+        /// Requests that the upstream accepts, one each `gap` milliseconds.
+        fn accept(&mut self, millis: std::ops::Range<u64>, gap: usize) -> &mut Self {
+            millis.step_by(gap).for_each(|millis| _ = self.count_start(at(millis)));
+            self
+        }
+
+        fn refuse(&mut self, millis: u64, pause_millis: Option<u64>) -> &mut Self {
+            let (serial, pause) =
+                (self.count_start(at(millis)), pause_millis.map(Duration::from_millis));
+            self.refused(Refusal { serial, started: at(millis), pause }, at(millis));
+            self
+        }
+
+        fn limit(&self) -> f64 {
+            self.estimate.unwrap().limit
+        }
+    }
+
+    #[test]
+    fn the_pace_grows_with_requests_but_not_too_fast_and_slowly_with_time_alone() {
+        let pace_after = |requests: u64, millis: u64| {
+            let mut pacer = Pacer::default();
+            pacer.accept(0..2000, 10).refuse(2000, None).accept(2000..2000 + requests, 1);
+            pacer.pace(at(2000 + millis)).map(|pace| (pace / (100.0 * RESTART)).ln() / GROWTH)
+        };
+        // A cycle is the 200 requests that were accepted.
+        for (requests, millis, cycles) in [(400, 4000, 2.0), (400, 750, 1.5), (0, 90_000, 3.0)] {
+            assert_near(pace_after(requests, millis).unwrap(), cycles * cycles);
+        }
+        assert_eq!(pace_after(1200, 4000), None);
+
+        let mut slow = Pacer::default();
+        slow.accept(0..8000, 2000).refuse(8000, None);
+        assert_near(slow.pace(at(208_000)).unwrap(), 0.5 * RESTART * GROWTH.exp());
+    }
+
+    #[test]
+    fn requests_are_spaced_and_catch_up_only_by_a_timers_slack() {
+        let mut pacer = Pacer::default();
+        pacer.accept(0..2000, 10).refuse(2000, None).space(at(2000));
+        assert_near(pacer.ready_at().since(at(2000)).as_secs_f64(), 1.0 / 95.0 - 0.002);
+        pacer.space(at(999_000));
+        assert!(pacer.estimate.is_none() && pacer.ready_at() < at(3000));
+    }
+
+    #[test]
+    fn an_estimate_leaves_out_a_slow_beginning_and_later_ones_count_from_the_last_refusal() {
+        let mut pacer = Pacer::default();
+        pacer.accept(0..20_000, 1000).accept(20_000..35_000, 10).refuse(35_000, None);
+        assert_near(pacer.limit(), 100.0);
+        pacer.accept(35_000..36_000, 25).refuse(36_000, None);
+        assert_near(pacer.limit(), 40.0);
+        // Fewer than four say nothing about the limit.
+        pacer.accept(36_000..36_030, 10).refuse(36_030, None);
+        assert!((40.0..43.0).contains(&pacer.limit()));
+        pacer.accept(37_000..99_000, 1000).accept(99_000..102_000, 5).refuse(102_000, None);
+        assert_near(pacer.limit(), 200.0);
+
+        assert_near(
+            Pacer::default()
+                .accept(0..1, 1)
+                .accept(11_000..13_000, 10)
+                .refuse(13_000, None)
+                .limit(),
+            100.0,
+        );
+        assert_near(Pacer::default().accept(0..3, 1).refuse(3, None).limit(), 1.0);
+    }
+
+    #[test]
+    fn cycles_grow_until_they_are_much_longer_than_a_pause() {
+        for (pause, cycle) in [(10, 200.0), (250, 500.0), (1000, 600.0)] {
+            let mut pacer = Pacer::default();
+            pacer.accept(0..2000, 10).refuse(2000, Some(pause));
+            assert_near(pacer.estimate.unwrap().cycle, cycle);
+        }
+    }
+
+    #[test]
+    fn while_nothing_gets_through_it_backs_off_by_a_quarter_of_that_time() {
+        let mut pacer = Pacer::default();
+        pacer.accept(0..2000, 10).refuse(2000, None);
+        assert_eq!(pacer.refuse(6000, None).ready_at(), at(7000));
+        assert_eq!(pacer.refuse(8000, Some(10)).ready_at(), at(7000));
+        assert_eq!(pacer.refuse(60_000, None).ready_at(), at(65_000));
+        pacer.accept(65_000..65_001, 1).refuse(66_000, None);
+        assert_eq!(pacer.refuse(68_000, None).ready_at(), at(68_500));
+    }
+
+    #[test]
+    fn a_refusal_from_before_a_reset_is_ignored() {
+        let mut pacer = Pacer::default();
+        pacer.accept(0..5, 1).refused(Refusal { serial: 6, started: at(0), pause: None }, at(5));
+        assert_eq!(pacer.pace(at(5)), None);
     }
 }

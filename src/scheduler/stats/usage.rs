@@ -126,4 +126,21 @@ mod tests {
         usage.remove_load(4);
         assert_eq!(used_at(25, &mut usage), 9.0);
     }
+
+    #[test]
+    fn recent_waits_count_for_more_and_hold_times_are_smoothed() {
+        let (mut clock, mut usage) = (Clock::default(), Usage::default());
+        (0..2).for_each(|_| usage.count_admission(1.0));
+        usage.add_cost(8);
+        let earlier = usage.used();
+        clock.advance(Time::ZERO.plus(HALF_LIFE));
+        usage.update(&clock);
+        usage.count_admission(5.0);
+        usage.add_cost(3);
+        assert_eq!((usage.mean_wait().as_secs_f32(), usage.used().since(earlier)), (3.0, 3.0));
+
+        assert_eq!(usage.typical_hold_micros(), None);
+        [100, 500].into_iter().for_each(|micros| usage.observe_hold(micros));
+        assert_eq!(usage.typical_hold_micros(), Some(200.0));
+    }
 }
