@@ -193,3 +193,24 @@ fn unknown_partitions_can_be_refused_unless_there_is_only_the_implicit_pool() {
     line.expect_rejected(&[("t", Reason::UnknownPartition)]);
     assert!(admission(strict.capacity(1)).try_acquire(ticket).is_ok());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_profile_banks_no_share_while_it_is_idle() {
+    let profiles = ["busy", "late"];
+    let policy = profiles.iter().fold(roomy(1), |it, name| it.profile(name, ProfilePolicy::new()));
+    let mut line = Line::new(policy.share_profiles(true).queue_timeout(secs(999.0)));
+    let ticket = |name| Ticket::new(name).profile(name);
+    let serve = async |line: &mut Line| {
+        let mut order = Vec::new();
+        for _ in 0..100 {
+            sleep(secs(0.1)).await;
+            order.extend(line.serve(1));
+        }
+        count(&order, "late")
+    };
+    line.send(1, ticket("late"));
+    line.send(300, ticket("busy"));
+    serve(&mut line).await;
+    line.send(100, ticket("late"));
+    assert!((48..=52).contains(&serve(&mut line).await));
+}

@@ -258,3 +258,31 @@ async fn settlements_in_observe_mode_run_up_no_lasting_debt() {
     admission.reconfigure(policy.build().unwrap()).unwrap();
     assert!(wait_for(&admission, acme()) <= secs(61.0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_time_to_come_back_counts_the_cost_of_the_backlog() {
+    let tenant = TenantPolicy::new().cost_rate(rate("10/s"));
+    let mut line = Line::new(each(tenant).queue_timeout(secs(60.0)));
+    line.send(6, acme().cost(10));
+    assert_eq!(wait_for(&line.admission, acme().cost(5)), secs(5.5));
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiting_for_a_slot_is_not_put_down_to_a_rate() {
+    let mut line = Line::blocked(policy(1).request_rate(rate("1000/s")));
+    line.send(1, acme());
+    assert_eq!(line.admission.try_acquire(acme()).unwrap_err().reason(), Reason::QueueFull);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_snapshot_shows_the_pace_that_a_refusal_has_taught() {
+    let admission = admission(policy(100).adaptive(true));
+    let learned = || admission.snapshot().partitions()[0].learned_rate().map(f64::round);
+    for _ in 0..200 {
+        drop(admission.acquire(acme()).await);
+        sleep(secs(0.01)).await;
+    }
+    assert_eq!(learned(), None);
+    admission.acquire(acme()).await.unwrap().meter().rate_limited(None);
+    assert_eq!(learned(), Some(95.0));
+}

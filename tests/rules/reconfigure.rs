@@ -138,3 +138,12 @@ async fn a_refused_policy_changes_nothing() {
         assert_eq!(admission.snapshot().partitions()[0].ceiling(), 1);
     }
 }
+
+#[test]
+fn a_raised_cap_reaches_every_one_of_thousands_of_waiting_tenants() {
+    let capped = |cap| roomy(9000).default_tenant(TenantPolicy::new().max_in_flight(cap));
+    let mut line = Line::new(capped(1));
+    (0..3000).for_each(|id| line.send(2, Ticket::new(id.to_string())));
+    apply(&line, capped(2));
+    assert_eq!(counts(&line.admission), (6000, 0));
+}

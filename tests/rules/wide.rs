@@ -72,16 +72,17 @@ async fn a_wide_request_that_waits_for_its_tenants_cap_holds_up_only_that_tenant
 
 #[tokio::test(start_paused = true)]
 async fn a_wide_request_preempts_as_many_as_it_needs() {
-    let mut line = Line::new(policy(4).preemption(Class::Interactive));
-    line.send(4, Ticket::new("batch"));
-    line.running();
-    line.send(1, wide(3).class(Class::Interactive));
-    let snapshot = line.admission.snapshot();
-    assert_eq!(
-        [Class::Default, Class::Interactive]
-            .map(|class| snapshot.partitions()[0].class_in_flight(class)),
-        [1, 3]
-    );
+    for (low, high) in [(Class::Default, Class::Interactive), (Class::Bulk, Class::Default)] {
+        let mut line = Line::new(policy(4).preemption(high));
+        line.send(4, Ticket::new("batch").class(low));
+        line.running();
+        line.send(1, wide(3).class(high));
+        let snapshot = line.admission.snapshot();
+        assert_eq!(
+            [low, high].map(|class| snapshot.partitions()[0].class_in_flight(class)),
+            [1, 3]
+        );
+    }
 }
 
 const CLASSES: [Class; 3] = [Class::Bulk, Class::Default, Class::Interactive];
