@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 
 use axum::body::Body;
 use futures::future::join_all;
@@ -164,7 +165,7 @@ async fn endless_streams_do_not_hold_up_short_requests() {
 }
 
 /// The median number of the noisy tenant's handlers that start between a quiet request and its own.
-async fn noisy_requests_ahead(admission: Admission) -> usize {
+async fn noisy_requests_ahead(admission: Admission, patience: Duration) -> usize {
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
     let handled = Arc::new(AtomicUsize::new(0));
@@ -193,7 +194,12 @@ async fn noisy_requests_ahead(admission: Admission) -> usize {
     };
     let quiet = async {
         let (client, mut ahead) = (connect(), Vec::new());
-        sleep(secs(4.0)).await;
+        // Finding the ceiling takes about a second, and much longer if other processes disturb the latency.
+        let (start, mut low_readings) = (Instant::now(), 0);
+        while low_readings < 10 && start.elapsed() < patience {
+            sleep(secs(0.1)).await;
+            low_readings += usize::from(admission.snapshot().partitions()[0].ceiling() <= 3);
+        }
         for _ in 0..41 {
             sleep(secs(0.03)).await;
             let before = handled.load(SeqCst);
@@ -212,8 +218,9 @@ async fn noisy_requests_ahead(admission: Admission) -> usize {
 
 #[tokio::test]
 async fn handlers_that_never_await_queue_fairly() {
-    let fair = noisy_requests_ahead(Admission::auto()).await;
-    let unfair = noisy_requests_ahead(admission(Policy::auto().yield_before_call(false))).await;
+    let fair = noisy_requests_ahead(Admission::auto(), secs(90.0)).await;
+    let without = admission(Policy::auto().yield_before_call(false));
+    let unfair = noisy_requests_ahead(without, secs(4.0)).await;
     println!("a quiet request waits behind {fair}, and without yielding behind {unfair}");
     assert!(fair <= 8 && unfair > 16, "{fair} and {unfair}");
 }
