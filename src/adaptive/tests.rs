@@ -237,6 +237,8 @@ fn a_backend_that_is_only_slower_gets_its_ceiling_back_and_a_new_baseline() {
     // The aim rises only by 0.05 beyond what was found.
     assert_near(beside_others.baseline_shift() + 1.2035_f64.ln(), 0.26 + 0.05);
     assert_near(flat(0.12, 0.0).baseline_shift(), 0.12);
+    // A trial that agrees with the baseline is averaged with it.
+    assert_near(flat(0.08, 0.0).baseline_shift(), 0.04);
     assert_near(halved(0.12).suspicious().after(limited(0.12, 100.0), 0.0).baseline_shift(), 0.0);
 
     flat(0.68, 0.0).assert(200.0, "steady");

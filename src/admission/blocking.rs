@@ -66,6 +66,7 @@ mod tests {
         let yields = || detector.prelude() == Prelude::YieldAndTime;
         (0..MEMORY).for_each(|_| detector.observe(LONG_POLL / 2));
         assert!(!yields());
+        assert_eq!((0..80).filter(|_| detector.prelude() == Prelude::Time).count(), 10);
         detector.observe(LONG_POLL);
         assert!(yields());
         detector.switch(false);
