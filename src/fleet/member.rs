@@ -210,7 +210,7 @@ impl Member {
         let caps = self.caps.shares(report.caps.iter().zip(answers), lease.replicas);
 
         let buckets = report.rates.iter_mut().flat_map(|(_, used)| &mut used.buckets);
-        buckets.zip(&lease.missing).for_each(|(bucket, millis)| bucket.missing = millis / 1e3);
+        buckets.zip(&lease.missing).for_each(|(bucket, micros)| bucket.missing = micros / 1e6);
 
         let peers = Peers { count: lease.replicas.saturating_sub(1), interval: self.tick };
         self.handle.set_peers(Some(peers), Some(lease.spare));

@@ -32,15 +32,12 @@ for i = 1, number() do
   mine[CLASSES] = mine[CLASSES] or {}
   mine[CLASSES][i] = { number(), number(), number(), number(), number() }
 end
-local names, demands, caps = {}, {}, {}
-for i = 1, number() do names[i], demands[i] = text(), number() end
-for i = #names + 1, #names + number() do
-  names[i], demands[i], caps[i] = text(), number(), { in_flight = number(), cap = number() }
-end
-local buckets, uses = {}, {}
-for i = 1, number() do
-  buckets[i], uses[i] = text(), { has_gap = number() == 1, age = number(), taken = number(), missing = number() }
-end
+-- The last of the names are claims under caps, one for each of `caps`.
+local names, demands, capped_in_flight, caps, buckets, has_gap, age, taken, known_missing = cmsgpack.unpack(text())
+local first_claim = #names - #caps + 1
+
+-- The server is slow to turn a Lua number in a command into text, so those in loops are written as integers.
+local format = string.format
 
 -- Sums over leases. Every share below is linear in them, so one pass gives this replica's place in a row.
 
@@ -211,20 +208,28 @@ mine[HELD], mine[OPEN_HELD] = math.max(mine[GRANTED], using), math.max(mine[OPEN
 
 -- Rates. A bucket's score is the time at which it will be full.
 
+-- This is in the year 3084, and in microseconds it still fits an integer.
+local LAST_SCORE = 2 ^ 45
 local missing = {}
 if #buckets > 0 then
-  local scores, changes, latest = redis.call('ZMSCORE', buckets_key, unpack(buckets)), {}, now
-  for i, use in ipairs(uses) do
-    local score = tonumber(scores[i])
+  local scores, changes, count, latest = redis.call('ZMSCORE', buckets_key, unpack(buckets)), {}, 0, now
+  for i = 1, #buckets do
+    local stored = scores[i] and scores[i] + 0
+    local score = now - age[i]
+    if stored and stored > score then score = stored end
+    score = score + taken[i]
     -- If the record is lost or has missed a report, the bucket lacks at least what the replica knows of.
-    local least = (use.has_gap or not score) and now + use.missing or 0
-    score = math.max(math.max(score or 0, now - use.age) + use.taken, least)
-    changes[2 * i - 1], changes[2 * i], missing[i] = score, buckets[i], tostring(score - now)
-    latest = math.max(latest, score)
+    if has_gap[i] == 1 or not stored then score = math.max(score, now + known_missing[i]) end
+    if score < 0 then score = 0 elseif score > LAST_SCORE then score = LAST_SCORE end
+    if score ~= stored then
+      changes[count + 1], changes[count + 2], count = format('%de-3', score * 1000), buckets[i], count + 2
+    end
+    missing[i] = (score - now) * 1000
+    if score > latest then latest = score end
   end
   redis.call('ZREMRANGEBYSCORE', buckets_key, '-inf', now - lifetime)
-  redis.call('ZADD', buckets_key, unpack(changes))
-  local expires_in = string.format('%d', math.min(latest - now + lifetime + 1, 2 ^ 45))
+  if count > 0 then redis.call('ZADD', buckets_key, unpack(changes)) end
+  local expires_in = format('%d', latest - now + lifetime + 1)
   for _, condition in ipairs({ 'NX', 'GT' }) do redis.call('PEXPIRE', buckets_key, expires_in, condition) end
 end
 
@@ -236,54 +241,59 @@ end
 
 -- Replaces a replica's report in the totals, and returns the new totals of the names in it. A claim under
 -- a cap is cut to what other replicas leave, but never below what is in flight.
-local function replace_report(replica, new_names, new_demands, new_caps)
-  local listed, changes = {}, {}
-  local function change(some_names, some_demands, sign)
-    for i, name in ipairs(some_names) do
-      if not changes[name] then listed[#listed + 1] = name end
-      changes[name] = (changes[name] or 0) + sign * some_demands[i]
-    end
+local function replace_report(replica, new_names, new_demands)
+  local old, old_names, old_demands = redis.call('HGET', reports_key, replica), {}, {}
+  if old then old_names, old_demands = unpack(cmsgpack.unpack(old)) end
+  local listed, count, earlier, dropped = { unpack(new_names) }, #new_names, {}, {}
+  for i = 1, #old_names do dropped[old_names[i]] = (dropped[old_names[i]] or 0) + old_demands[i] end
+  for i = 1, count do
+    local name = new_names[i]
+    -- A tenant that was forgotten and came back while the report was made can be in it twice.
+    if dropped[name] == false then new_demands[i] = 0 end
+    earlier[i], dropped[name] = dropped[name] or 0, false
   end
-  change(new_names, new_demands, 1)
-  local old = redis.call('HGET', reports_key, replica)
-  if old then
-    old = cmsgpack.unpack(old)
-    change(old[1], old[2], -1)
+  for name, demand in pairs(dropped) do
+    if demand then listed[count + 1], earlier[count + 1], count = name, demand, count + 1 end
   end
-  if #listed == 0 then return {} end
+  if count == 0 then return {} end
 
-  local totals, set, unset = redis.call('HMGET', demands_key, unpack(listed)), {}, {}
-  for i, name in ipairs(listed) do
-    local total, limit = (tonumber(totals[i]) or 0) + changes[name], new_caps[i]
-    local cut = limit and math.max(0, math.min(total - limit.cap, new_demands[i] - limit.in_flight)) or 0
-    if cut > 0 then new_demands[i] = new_demands[i] - cut end
-    totals[i] = total - cut
-    if totals[i] <= 0 then
-      unset[#unset + 1] = name
-    elseif changes[name] ~= cut then
-      set[#set + 1], set[#set + 2] = name, totals[i]
+  local totals, set, unset, texts = redis.call('HMGET', demands_key, unpack(listed)), {}, {}, {}
+  local set_count, unset_count = 0, 0
+  for i = 1, count do
+    local others, demand = (totals[i] or 0) - earlier[i], new_demands[i]
+    if demand and i >= first_claim then
+      local claim = i - first_claim + 1
+      if others + demand > caps[claim] then
+        demand = math.min(demand, math.max(caps[claim] - others, capped_in_flight[claim]))
+        new_demands[i] = demand
+      end
     end
+    local total = others + (demand or 0)
+    if total <= 0 then
+      if totals[i] then unset[unset_count + 1], unset_count = listed[i], unset_count + 1 end
+    elseif demand ~= earlier[i] then
+      texts[total] = texts[total] or format('%d', total)
+      set[set_count + 1], set[set_count + 2], set_count = listed[i], texts[total], set_count + 2
+    end
+    totals[i] = demand and total
   end
-  if #set > 0 then redis.call('HSET', demands_key, unpack(set)) end
-  if #unset > 0 then redis.call('HDEL', demands_key, unpack(unset)) end
+  if set_count > 0 then redis.call('HSET', demands_key, unpack(set)) end
+  if unset_count > 0 then redis.call('HDEL', demands_key, unpack(unset)) end
   if #new_names > 0 then
     redis.call('HSET', reports_key, replica, cmsgpack.pack({ new_names, new_demands }))
   else
     redis.call('HDEL', reports_key, replica)
   end
-  return { unpack(totals, 1, #new_names) }
+  return totals
 end
 
 redis.call('HSET', leases_key, id, cmsgpack.pack(mine))
 redis.call('PEXPIRE', leases_key, last_expiry - now)
 for _, replica in ipairs(lapsed) do
-  replace_report(replica, {}, {}, {})
+  replace_report(replica, {}, {})
   if replica ~= id then redis.call('HDEL', leases_key, replica) end
 end
-local totals, claims = replace_report(id, names, demands, caps), {}
-for i = 1, #names do
-  if caps[i] then claims[#claims + 1] = demands[i] end
-end
+local totals, claims = replace_report(id, names, demands), { unpack(demands, first_claim) }
 if lifetime == 0 then redis.call('HDEL', leases_key, id) end
 for _, key in ipairs({ reports_key, demands_key }) do redis.call('PEXPIRE', key, last_expiry - now) end
 

@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use redis::{Cmd, FromRedisValue, ParsingError, Value};
+use rmp::encode::{self, ByteBuf};
 
 use super::caps::CapClaim;
 use super::demand::{ClassDemand, Demand};
@@ -46,7 +47,7 @@ impl Report {
         let slots = |slots: usize| slots.min(u32::MAX as usize);
         call.arg(&[self.using, self.fallback, self.fleet_ceiling].map(slots));
 
-        let Demand { classes, busiest, awaits_slot, empty_handed } = &self.demand;
+        let Demand { classes, awaits_slot, empty_handed, .. } = &self.demand;
         let figures =
             |class: ClassDemand| [class.slots, class.met, class.unmet_weight, class.weight];
         let sum = |field: usize| classes.0.iter().map(|&class| figures(class)[field]).sum::<f64>();
@@ -72,28 +73,65 @@ impl Report {
             call.arg(class as u8 + 1).arg(&figures(classes[class]));
         }
 
-        call.arg(busiest.len() + self.caps.len());
-        for (rival, slots) in busiest {
-            call.arg(rival.field()).arg(slots);
-        }
-        for claim in &self.caps {
-            call.arg([b"c", claim.tenant.as_bytes()].concat()).arg(claim.demand);
-        }
-        call.arg(self.caps.len());
-        for claim in &self.caps {
-            call.arg([b"h", claim.tenant.as_bytes()].concat());
-            call.arg((claim.wanted.max(claim.in_flight), claim.in_flight, claim.cap));
-        }
+        call.arg(self.lists().0.as_slice());
+    }
 
-        call.arg(self.rates.iter().map(|(_, used)| used.buckets.len()).sum::<usize>());
-        for (owner, used) in &self.rates {
-            for bucket in &used.buckets {
-                call.arg(member(owner.as_ref(), bucket.measure, bucket.rate)).arg(used.has_gap);
-                call.arg(
-                    &[used.age.as_secs_f64(), bucket.taken, bucket.missing]
-                        .map(|seconds| seconds * 1e3),
-                );
-            }
+    fn lists(&self) -> Lists {
+        let mut lists = Lists::default();
+        let mut fields: Vec<_> = self
+            .demand
+            .busiest
+            .iter()
+            .map(|(rival, slots)| (rival.field(), *slots as u64))
+            .collect();
+        let field = |prefix: &[u8], claim: &CapClaim| [prefix, claim.tenant.as_bytes()].concat();
+        fields.extend(self.caps.iter().map(|claim| (field(b"c", claim), claim.demand.into())));
+        let claimed = |claim: &CapClaim| claim.wanted.max(claim.in_flight).into();
+        fields.extend(self.caps.iter().map(|claim| (field(b"h", claim), claimed(claim))));
+        lists.names(fields.iter().map(|(name, _)| name));
+        lists.counts(fields.iter().map(|&(_, slots)| slots));
+        lists.counts(self.caps.iter().map(|claim| claim.in_flight.into()));
+        lists.counts(self.caps.iter().map(|claim| claim.cap.into()));
+
+        let buckets: Vec<_> = (self.rates.iter())
+            .flat_map(|(owner, used)| used.buckets.iter().map(move |bucket| (owner, used, bucket)))
+            .collect();
+        lists.names(
+            buckets.iter().map(|(owner, _, it)| member(owner.as_ref(), it.measure, it.rate)),
+        );
+        lists.counts(buckets.iter().map(|(_, used, _)| used.has_gap.into()));
+        lists.millis(buckets.iter().map(|(_, used, _)| used.age.as_secs_f64()));
+        lists.millis(buckets.iter().map(|(.., bucket)| bucket.taken));
+        lists.millis(buckets.iter().map(|(.., bucket)| bucket.missing));
+        lists
+    }
+}
+
+/// MessagePack arrays in a row. The server reads them in one call, for much less than as many arguments.
+#[derive(Default)]
+struct Lists(ByteBuf);
+
+impl Lists {
+    fn names(&mut self, names: impl ExactSizeIterator<Item = impl AsRef<[u8]>>) {
+        let Ok(_) = encode::write_array_len(&mut self.0, names.len() as u32);
+        for name in names {
+            // The server's decoder has no binary type, and takes any bytes as a string.
+            let Ok(_) = encode::write_str_len(&mut self.0, name.as_ref().len() as u32);
+            self.0.as_mut_vec().extend(name.as_ref());
+        }
+    }
+
+    fn counts(&mut self, counts: impl ExactSizeIterator<Item = u64>) {
+        let Ok(_) = encode::write_array_len(&mut self.0, counts.len() as u32);
+        for count in counts {
+            let Ok(_) = encode::write_uint(&mut self.0, count);
+        }
+    }
+
+    fn millis(&mut self, seconds: impl ExactSizeIterator<Item = f64>) {
+        let Ok(_) = encode::write_array_len(&mut self.0, seconds.len() as u32);
+        for seconds in seconds {
+            let Ok(()) = encode::write_f64(&mut self.0, seconds * 1e3);
         }
     }
 }
@@ -120,7 +158,7 @@ pub(super) struct Lease {
     pub(super) totals: Vec<i64>,
     /// What the server left of each claim.
     pub(super) claims: Vec<u32>,
-    /// What each of the report's buckets lacks, in milliseconds of refill.
+    /// What each of the report's buckets lacks, in microseconds of refill.
     pub(super) missing: Vec<f64>,
 }
 

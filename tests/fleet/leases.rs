@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 
+use redis::RedisResult;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tower_fair_admission::fleet::{Fleet, FleetCeiling};
 use tower_fair_admission::{CapacityRevision, Ticket};
 
+use crate::server::Server;
 use crate::support::{eventually, policy, roomy, secs};
 use crate::{CEILING, LEASE, LEASES_KEY, Replica, command, leases_become, server, watch_until};
 
@@ -136,18 +138,39 @@ async fn what_a_replica_of_version_1_stored_is_honoured() {
     leases_become(&replicas, LEASE, &[16]).await;
 }
 
+/// Sends a report by hand. `lists` is Lua for the first of its lists, and the rest are empty.
+fn report(server: &Server, id: &str, tick: u64, using: u64, lists: &str) -> RedisResult<()> {
+    let pack = format!("return cmsgpack.pack({lists}{})", ", {}".repeat(8));
+    let lists: Vec<u8> = command(server, &["EVAL", &pack, "0"]);
+    redis::Script::new(include_str!("../../src/fleet/tick.lua"))
+        .key(&["a", "b", "c"])
+        .arg((id, 60_000, tick, using, 10, 30, &[0; 23], lists))
+        .invoke(&mut redis::Client::open(server.url())?.get_connection()?)
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn totals_stay_the_sum_of_the_reports() {
+    let server = server();
+    for (tick, (id, lists, totals)) in (1..).zip([
+        ("one", "{'ta', 'tb'}, {3, 4}", [Some(3), Some(4), None]),
+        ("two", "{'ta', 'ta', 'ha'}, {5, 9, 4}, {0}, {6}", [Some(8), Some(4), Some(4)]),
+        // The claim is cut to what the other leaves, and then only to what is in flight.
+        ("one", "{'ta', 'ha'}, {3, 5}, {1}, {6}", [Some(8), None, Some(6)]),
+        ("one", "{'ha'}, {5}, {3}, {6}", [Some(5), None, Some(7)]),
+        ("two", "{}", [None, None, Some(3)]),
+    ]) {
+        report(&server, id, tick, 0, lists).unwrap();
+        let stored: [Option<u32>; 3] = command(&server, &["HMGET", "c", "ta", "tb", "ha"]);
+        assert_eq!(stored, totals, "after {lists}");
+    }
+}
+
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn a_report_that_was_overtaken_changes_nothing() {
     let server = server();
-    let report = |tick: u64, using: u64| {
-        let mut connection = redis::Client::open(server.url()).unwrap().get_connection().unwrap();
-        let script = redis::Script::new(include_str!("../../src/fleet/tick.lua"));
-        script
-            .key(&["a", "b", "c"])
-            .arg(("id", 60_000, tick, using, &[10, 30, 0, 0, 0, 0]))
-            .invoke::<()>(&mut connection)
-    };
+    let report = |tick, using| report(&server, "id", tick, using, "{}");
     report(2, 20).unwrap();
     let stored: Vec<u8> = command(&server, &["HGET", "a", "id"]);
     assert!(report(1, 0).unwrap_err().to_string().contains("a later report"));
