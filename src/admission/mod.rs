@@ -88,9 +88,10 @@ struct Shared {
 }
 
 impl Admission {
-    /// An admission that needs no numbers. It limits nothing while the service is healthy. Under
-    /// overload it finds the ceiling with the best goodput, and shares that fairly. It needs no runtime
-    /// yet, and there is no task to spawn. To add tiers or other settings, start from [`Policy::auto`].
+    /// An admission that needs no numbers. Apart from brief probes, it limits nothing while the service
+    /// is healthy. Under overload it finds the ceiling with the best goodput, and shares that fairly. It
+    /// needs no runtime yet, and there is no task to spawn. To add tiers or other settings, start from
+    /// [`Policy::auto`].
     ///
     /// ```
     /// use tower_fair_admission::{Admission, Ticket};

@@ -79,14 +79,15 @@ fn under_overload_goodput_is_near_that_of_the_best_fixed_ceiling() {
         ceilings.dedup();
         let fixed = |ceiling| scenario.run(Policy::auto().adaptive(false).capacity(ceiling), seed);
         let goodputs = ceilings.into_iter().map(|ceiling| scenario.goodput(&fixed(ceiling)));
-        let best = goodputs.fold(0.0, f64::max);
+        // Work that runs on can swamp a backend under every fixed ceiling, which leaves nothing to compare with.
+        let best = Some(goodputs.fold(0.0, f64::max)).filter(|&best| best > 0.0)?;
         let ratio = scenario.goodput(&scenario.run_auto(seed)) / best;
         if ratio < 0.85 {
             println!("seed {seed}: {ratio:.2} of {best:.2} in {scenario:.3?}");
         }
-        ratio
+        Some(ratio)
     };
-    let mut ratios: Vec<_> = cases().map(ratio).collect();
+    let mut ratios: Vec<_> = cases().filter_map(ratio).collect();
     ratios.sort_by(f64::total_cmp);
     let [worst, low, median] = [0.0, 0.05, 0.5].map(|part| quantile(&ratios, part));
     println!("goodput: median {median:.3}, 5th percentile {low:.3}, worst {worst:.3}");
@@ -110,10 +111,10 @@ fn a_healthy_backend_is_left_alone() {
         (rejected, slower)
     };
     let (mut rejected, mut slower): (Vec<_>, Vec<_>) = cases().map(figures).unzip();
-    for (name, figures, most) in [("rejected", &mut rejected, 0.001), ("p99", &mut slower, 2.0)] {
+    for (name, figures) in [("rejected", &mut rejected), ("p99", &mut slower)] {
         figures.sort_by(f64::total_cmp);
         let [median, high, worst] = [0.5, 0.95, 1.0].map(|part| quantile(figures, part));
         println!("{name}: median {median:.4}, 95th percentile {high:.4}, worst {worst:.4}");
-        assert!(worst <= most);
     }
+    assert!(quantile(&rejected, 1.0) <= 0.001 && quantile(&slower, 1.0) <= 2.0);
 }
