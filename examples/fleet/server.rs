@@ -2,7 +2,7 @@
 //! program, if it is not `redis-server`.
 
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -36,21 +36,37 @@ impl Server {
         let program = std::env::var_os("REDIS_SERVER").unwrap_or(OsString::from("redis-server"));
         let folder = tempfile::tempdir()?;
         std::fs::write(folder.path().join("server.conf"), file)?;
-        let process = Command::new(&program)
+        let mut command = Command::new(&program);
+        command
             .args(["server.conf", "--bind", "127.0.0.1", "--port", &port.to_string()])
             .args(settings.split_whitespace())
             .current_dir(&folder)
-            .stdout(Stdio::null())
+            .stdout(Stdio::null());
+        let process = command
             .spawn()
             .map_err(|error| io::Error::other(format!("cannot run {program:?}: {error}")))?;
-        let server = Self { port, process, _folder: folder };
+        let mut server = Self { port, process, _folder: folder };
+        // A process that another thread is starting can briefly keep `free_port`'s listener open. That
+        // listener takes connections, and keeps the server from binding the port.
         for _ in 0..1000 {
-            if TcpStream::connect(("127.0.0.1", port)).is_ok() {
+            if server.answers().unwrap_or(false) {
                 return Ok(server);
+            }
+            if server.process.try_wait()?.is_some() {
+                server.process = command.spawn()?;
             }
             std::thread::sleep(Duration::from_millis(5));
         }
         Err(io::Error::other(format!("{program:?} did not start")))
+    }
+
+    /// A refusal for want of a password is an answer too.
+    fn answers(&self) -> io::Result<bool> {
+        let (mut stream, mut reply) = (TcpStream::connect(("127.0.0.1", self.port))?, [0]);
+        stream.set_read_timeout(Some(Duration::from_secs(1)))?;
+        stream.write_all(b"PING\r\n")?;
+        stream.read_exact(&mut reply)?;
+        Ok(matches!(&reply, b"+" | b"-"))
     }
 
     pub fn url(&self) -> String {

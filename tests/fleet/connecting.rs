@@ -131,3 +131,16 @@ async fn the_check_fails_wherever_leases_would_and_says_why() {
             .contains("need a cluster")
     );
 }
+
+#[test]
+#[ignore = "needs redis-server"]
+fn the_tests_server_waits_for_a_port_that_is_briefly_held() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        drop(listener);
+    });
+    let server = Server::start(port, "").unwrap();
+    assert_eq!(command::<String>(&server, &["PING"]), "PONG");
+}
