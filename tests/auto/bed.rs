@@ -4,7 +4,6 @@
 use std::cell::RefCell;
 use std::ops::Range;
 use std::rc::Rc;
-use std::time::{Duration, SystemTime};
 
 use fastrand::Rng;
 use tokio::task::{LocalSet, spawn_local};
@@ -15,7 +14,7 @@ use tower_fair_admission::{
 };
 
 use crate::backend::{Backend, Discipline};
-use crate::support::{admission, paused_runtime, secs};
+use crate::support::{admission, paused_runtime, secs, start_at_wall_clock};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Arrivals {
@@ -220,15 +219,6 @@ impl Scenario {
             world.outcomes.borrow().clone()
         })
     }
-}
-
-/// Probes follow the wall clock, so this skips to a time of day that depends only on the seed.
-pub async fn start_at_wall_clock(seed: u64) {
-    const CYCLE: u128 = 16_384_000;
-    let (wall, real) = (SystemTime::UNIX_EPOCH.elapsed().unwrap(), std::time::Instant::now());
-    let now = (wall - real.duration_since(Instant::now().into_std())).as_millis();
-    let wanted = CYCLE + Rng::with_seed(seed).u128(..CYCLE);
-    sleep(Duration::from_millis((wanted - now % CYCLE) as u64)).await;
 }
 
 struct World {

@@ -16,10 +16,9 @@ use tokio::time::{Instant, sleep, timeout};
 use tower::{Layer, ServiceExt, service_fn};
 use tower_fair_admission::{Admission, FairAdmissionLayer, HeaderExtractor, Policy, ResponseKind};
 
-use crate::bed::start_at_wall_clock;
 use crate::client::{listen, text};
 use crate::settings::usual_ceiling;
-use crate::support::{admission, secs, seeds};
+use crate::support::{admission, secs, seeds, start_at_wall_clock};
 
 fn layer(admission: &Admission) -> FairAdmissionLayer<HeaderExtractor> {
     let tenants = HeaderExtractor::new(HeaderName::from_static("x-tenant"));
