@@ -64,6 +64,7 @@ mod admin;
 mod admission;
 pub mod capacity;
 mod decision;
+mod episode;
 #[cfg(feature = "fleet-no-provider")]
 pub mod fleet;
 #[cfg(feature = "http")]
@@ -78,6 +79,7 @@ mod policy;
 mod rate;
 mod rejection;
 mod revision;
+mod route;
 mod scheduler;
 #[cfg(feature = "status")]
 mod status;
@@ -94,6 +96,7 @@ pub use crate::admission::{
     Acquire, Admission, Dispatcher, Meter, OverrideSnapshot, PartitionSnapshot, Permit, SlotGuard,
     Snapshot, SubtenantSnapshot, TenantSnapshot, Turn,
 };
+pub use crate::episode::{Episode, RouteSnapshot};
 #[cfg(feature = "http")]
 pub use crate::http::{
     AddressExtractor, ExtensionExtractor, HeaderExtractor, HttpAdmission, HttpAdmissionLayer,

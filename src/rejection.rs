@@ -105,6 +105,12 @@ impl Verdict {
     pub(crate) fn permanent(reason: Reason, class: Class) -> Self {
         Self { reason, class, retry_after_millis: 60_000 }
     }
+
+    /// With advice to come back after exactly this long, or a moment more.
+    pub(crate) fn after(reason: Reason, class: Class, wait: Duration) -> Self {
+        let millis = wait.as_nanos().div_ceil(1_000_000).max(1);
+        Self { reason, class, retry_after_millis: millis.try_into().unwrap_or(u32::MAX) }
+    }
 }
 
 /// The error for a request that was not admitted, or whose slot was taken back.

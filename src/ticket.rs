@@ -1,6 +1,7 @@
 //! What a request says about itself.
 
 use std::fmt;
+use std::num::NonZeroU64;
 use std::ops::{Index, IndexMut};
 use std::str::FromStr;
 use std::time::Duration;
@@ -115,6 +116,8 @@ pub struct Ticket {
     pub(crate) group: Option<Name>,
     pub(crate) tier: Option<Name>,
     pub(crate) route: Option<Name>,
+    /// The key of the route that the HTTP layer has found, if the ticket names none.
+    pub(crate) found_route: Option<NonZeroU64>,
     pub(crate) class: Class,
     pub(crate) cost: u64,
     pub(crate) slots: u16,
@@ -136,6 +139,7 @@ impl Ticket {
             group: None,
             tier: None,
             route: None,
+            found_route: None,
             class: Class::Default,
             cost: 1,
             slots: 1,
@@ -217,9 +221,11 @@ impl Ticket {
         self
     }
 
-    /// Names the endpoint, such as `/users/{id}`. A controller compares latencies within one tenant and
-    /// route, so a shift from quick endpoints to slow ones does not look like overload. It has no effect
-    /// on the order of requests, and any number of names takes bounded memory.
+    /// Names the endpoint, such as `/users/{id}`, in place of the route that the HTTP layer would find.
+    ///
+    /// Under [`adaptive`](crate::PolicyBuilder::adaptive), each route has its own usual latency, and only the
+    /// routes that cause an overload are limited. The name shows on the status page and in logs, but never
+    /// in a metric. Any number of names takes bounded memory.
     pub fn route(mut self, name: impl AsRef<str>) -> Self {
         self.route = Some(Name::new(name.as_ref()));
         self

@@ -246,5 +246,6 @@ fn a_busy_tenant_that_makes_up_groups_takes_no_more_memory_for_more_of_them() {
         });
         memory.bytes_max
     };
-    assert!(peak(5000) <= peak(500));
+    let (many, few) = (peak(5000), peak(500));
+    assert!(many <= few, "{many} against {few}");
 }

@@ -1,402 +1,451 @@
-//! Finds the ceiling from latency. It has no clock or lock: readings come in, and decisions go out.
+//! Finds which routes to limit, and how far, from their load and a sample of their latencies. It has no
+//! clock or lock. `docs/adaptive-capacity.md` explains it in one page. Times are in seconds.
 //!
-//! It steers latency to a little above a baseline, as TCP Vegas does (Brakmo and Peterson, IEEE JSAC
-//! 1995). It measures that baseline with brief cuts that replicas make at the same moment, as BBR does
-//! (Cardwell et al., ACM Queue 2016). `docs/adaptive-capacity.md` explains it in one page.
-//!
-//! Shifts, steps and depths are natural logarithms of ratios. Times are in seconds.
+//! A route is open until there is evidence against it. One whose load jumps is paced, as in TCP's slow
+//! start, so that a flood cannot bury the backend before it is seen. When requests have been late for a
+//! while, the routes that explain it are limited, and [`steering`] moves their limits.
 
-mod baseline;
-mod pace;
-mod probe;
+mod alarm;
+mod history;
+mod latency;
+mod limit;
+mod limits;
+mod route;
 mod sample;
-mod schedule;
 mod steering;
-#[cfg(test)]
-mod tests;
-mod trial;
-mod window;
+mod stream;
 
-use std::time::Duration;
+use self::history::with_chance;
+pub(crate) use self::limit::{LIMITS, Limit, LimitId, Queueing};
+use self::limits::Limits;
+pub(crate) use self::route::Route;
+pub(crate) use self::sample::{End, Ending, Sample};
+use self::steering::{DIP, Plant, Steering};
+use self::stream::Stream;
 
-use self::baseline::Baseline;
-use self::pace::{LEAST_SAMPLES, Pace};
-use self::probe::{Effect, Probe};
-pub(crate) use self::sample::{Ending, Reading, Sample, Samples};
-use self::schedule::Schedule;
-use self::steering::Steering;
-use self::trial::{Shift, Trial};
-use self::window::{MAX_ANSWERS, Window};
-use crate::decision::Decision;
+/// The shortest and the longest time between steps. Between them it is a quarter of a latency.
+const INTERVAL: (f64, f64) = (0.001, 0.01);
+/// A pacing limit doubles after half of a latency within these bounds, or after the third figure while
+/// the latency is unknown. It waits the last many times as long while more demand comes with lateness.
+const PACE: (f64, f64, f64, f64) = (0.005, 0.15, 0.07, 0.6);
+/// A limit goes once it has held nothing back for this long.
+const UNUSED_LIFETIME: f64 = 4.0;
+/// Load that has built up slowly is compared with that of this long ago.
+const SLOW_BUILD_UP: f64 = 45.0;
+/// A route that has grown by less than this part of another's growth is left open at first.
+const MINOR_CAUSE: f64 = 0.3;
+/// The first cut keeps this part of the load that the route's own latency suggests.
+const FIRST_CUT: f64 = 0.6;
+/// The first cut of a route without more demand keeps this part of its load.
+const CAUTIOUS_CUT: f64 = 0.25;
+/// The least that a first cut leaves.
+const LEAST_FIRST_LEVEL: f64 = 1.0;
+/// Under a ceiling, lateness with fewer than this in flight is put down to the requests themselves.
+const LIGHT_LOAD: u32 = 8;
+/// A baseline that was learned under load is checked only on a route that is quicker than this.
+const LONGEST_CHECKED: f64 = 2.0;
 
-/// Latency this far above the target is too much for steering, and calls for a probe.
-const ALARM: f64 = 0.18;
-/// With fewer in flight and room to spare, slower answers are put down to the requests themselves.
-const LIGHT_LOAD: f64 = 8.0;
-/// A standard error that is good enough for any step.
-const PRECISION: f64 = 0.04;
-/// The most that replicas' clocks may differ.
-const CLOCK_SKEW: f64 = 0.1;
-/// How long a ceiling that holds nothing back is kept.
-const UNUSED_CEILING_LIFETIME: f64 = 60.0;
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Mode {
+    Enforcing,
+    /// Limits are found but have no effect, so they cannot be steered.
+    Observing,
+    /// One route is always limited, within these bounds.
+    Ceiling {
+        least: f64,
+        most: f64,
+    },
+}
 
-/// Invariant: there is no `latest` trial during a probe.
 #[derive(Clone, Debug)]
 pub(crate) struct Limiter {
-    steering: Steering,
-    schedule: Schedule,
-    pace: Pace,
-    window: Window,
-    probe: Option<Probe>,
-    baseline: Option<Baseline>,
-    latest: Option<Trial>,
-    /// Whether the latest trial confirmed the baseline by itself.
-    has_room: bool,
-    min_limit: f64,
-    starts_open: bool,
-    last_limited: f64,
+    pub(crate) routes: Vec<Route>,
+    pub(crate) limits: Limits,
+    pub(crate) mode: Mode,
+    /// It exists while some limit has evidence behind it.
+    steering: Option<Steering>,
+    /// Whether the baselines may have been learned in a flood, because nothing was paced then.
+    has_doubts: bool,
+    stepped: f64,
+}
+
+/// Who has been late for long enough to act on.
+#[derive(Clone, Copy)]
+struct Evidence {
+    onset: f64,
+    /// The tenant, if only one has.
+    only: Option<u32>,
+    late_routes: usize,
+}
+
+/// A route to limit, its load before the lateness, and the level to cut it to.
+struct Cause {
+    route: usize,
+    usual: f64,
+    level: f64,
 }
 
 impl Limiter {
-    /// A limiter that limits nothing until it has evidence.
-    pub(crate) fn open() -> Self {
-        Self {
-            starts_open: true,
-            schedule: Schedule::starting_open(),
-            ..Self::starting_at(f64::INFINITY)
+    pub(crate) fn new(mode: Mode, now: f64) -> Self {
+        let (routes, limits) = (Vec::new(), Limits::default());
+        Self { routes, limits, mode, steering: None, has_doubts: false, stepped: now }
+    }
+
+    /// A limiter of one route, whose limit starts here and never goes.
+    pub(crate) fn with_ceiling(level: f64) -> Self {
+        let mut limiter = Self::new(Mode::Ceiling { least: 1.0, most: f64::INFINITY }, 0.0);
+        limiter.routes.push(Route::default());
+        if let Some(limit) = limiter.limits.add(&mut limiter.routes[0], 0.0) {
+            limit.is_pacing = false;
+            limit.speed_up();
+            limit.set(level, 0.0);
+        }
+        Self { steering: Some(Steering::new(0.0, 0.0)), ..limiter }
+    }
+
+    pub(crate) fn route(&mut self, index: usize) -> &mut Route {
+        if self.routes.len() <= index {
+            self.routes.resize_with(index + 1, Route::default);
+        }
+        &mut self.routes[index]
+    }
+
+    /// Whether some route is limited because requests were late.
+    pub(crate) fn has_evidence(&self) -> bool {
+        self.steering.as_ref().is_some_and(Steering::has_evidence)
+    }
+
+    /// Begins to enforce on a service that may already be flooded.
+    pub(crate) fn begin_under_load(&mut self) {
+        (self.mode, self.has_doubts) = (Mode::Enforcing, self.steering.is_none());
+    }
+
+    /// Paces a route that has reached its threshold.
+    pub(crate) fn pace(&mut self, route: usize, now: f64) {
+        if self.mode == Mode::Enforcing {
+            self.limits.add(&mut self.routes[route], now);
         }
     }
 
-    pub(crate) fn starting_at(limit: f64) -> Self {
-        Self {
-            steering: Steering::new(limit),
-            schedule: Schedule::default(),
-            pace: Pace::default(),
-            window: Window::first(),
-            probe: None,
-            baseline: None,
-            latest: None,
-            has_room: false,
-            min_limit: 1.0,
-            starts_open: false,
-            last_limited: 0.0,
+    /// Ends a pacing limit, which has made no request late.
+    pub(crate) fn end_pacing(&mut self, id: LimitId) {
+        let is_calm = !self.routes.iter().any(is_late);
+        for route in self.routes.iter_mut().filter(|route| is_calm && route.limit == Some(id)) {
+            let level =
+                self.limits.get(id).map_or(0.0, |it| it.level() + f64::from(it.queueing.waiting));
+            route.proven_load = route.proven_load.max(level / 2.0).max(route.in_flight.into());
         }
+        self.limits.remove(id, &mut self.routes);
     }
 
-    pub(crate) fn set_limit(&mut self, limit: usize) {
-        self.steering = Steering::new(limit as f64);
-    }
-
-    pub(crate) fn set_min_limit(&mut self, limit: usize) {
-        self.min_limit = limit.max(1) as f64;
-    }
-
-    /// Whether a probe is holding back requests that the backend may have room for.
+    /// Whether the limits are only an experiment on a backend that may have room.
     pub(crate) fn is_tentative(&self) -> bool {
-        self.probe.as_ref().is_some_and(Probe::is_costly)
+        self.steering.as_ref().is_none_or(Steering::is_tentative)
+    }
+
+    pub(crate) fn reason(&self) -> &'static str {
+        let unsteered = if self.limits.iter().next().is_some() { "rising" } else { "open" };
+        self.steering.as_ref().map_or(unsteered, Steering::reason)
+    }
+
+    /// The first limit, in whole slots.
+    pub(crate) fn ceiling(&self) -> usize {
+        self.limits.get(0).map_or(usize::MAX, |limit| limit.level().round() as usize)
     }
 
     /// How long until the next step.
-    pub(crate) fn interval(&self) -> Duration {
-        self.pace.interval()
+    pub(crate) fn interval(&self) -> f64 {
+        let known = self.limits.iter().map(|limit| limit.hold_time).filter(|&time| time > 0.0);
+        known.fold(INTERVAL.1, |least, time| least.min(time / 4.0)).max(INTERVAL.0)
     }
 
-    pub(crate) fn step(&mut self, reading: &Reading) -> Decision {
-        let before = self.steering.ceiling();
-        let usual = self.baseline.as_ref().map(|baseline| baseline.trial().usual);
-        self.window.add(reading, before, usual);
-        self.pace.watch(reading);
-        if let Some((trial, shift)) = self.finished_trial(reading.now) {
-            self.pace.learn(&trial, usual);
-            self.learn(trial, shift, reading);
-            self.clamp(reading);
-            let is_same = self.steering.ceiling() == before;
-            self.window = if is_same { Window::open(reading.now) } else { Window::default() };
-        } else {
-            if !reading.is_observing {
-                self.keep_moving(reading);
-                self.probe_on_schedule(reading);
+    pub(crate) fn step(&mut self, now: f64, queueing: &[Queueing; LIMITS]) {
+        self.take_readings(now, queueing);
+        if let Some(evidence) = self.evidence(now) {
+            self.answer(evidence, now);
+        } else if self.has_doubts {
+            self.check_baseline(now);
+        }
+        let is_steered = self.steering.is_some() && self.mode != Mode::Observing;
+        for route in &mut self.routes {
+            let is_limited = self.limits.steered_of(route).is_some();
+            for stream in route.streams_mut() {
+                stream.is_witness = is_steered
+                    && (stream.is_witness || is_limited || stream.alarm.is_standing(now));
+                if !stream.is_witness
+                    && !(is_limited || self.mode == Mode::Observing && self.steering.is_some())
+                {
+                    stream.review(now);
+                }
             }
-            self.clamp(reading);
-            self.schedule.advance(reading);
         }
-        debug_assert!(self.probe.is_none() || self.latest.is_none());
-        match self.steering.limit().is_finite() {
-            true => Decision::new(self.steering.ceiling(), self.steering.reason()),
-            false => Decision::fallback(self.steering.reason()),
+        self.accept_light_lateness(now);
+        if let Some(steering) = self.steering.as_mut().filter(|_| is_steered) {
+            let plant = &mut Plant { routes: &mut self.routes, limits: &mut self.limits, now };
+            // No further route has explained the lateness since the last step.
+            if steering.is_futile { steering.give_up(plant) } else { steering.step(plant) }
         }
+        self.advance_pacing(now);
+        self.keep_in_bounds(now);
     }
 
-    fn clamp(&mut self, reading: &Reading) {
-        let capacity = reading.capacity as f64;
-        if self.steering.limit() > capacity {
-            let limit = if self.starts_open { f64::INFINITY } else { capacity };
-            self.steering.set(limit, "at_capacity");
+    fn take_readings(&mut self, now: f64, queueing: &[Queueing; LIMITS]) {
+        let seconds = now - std::mem::replace(&mut self.stepped, now);
+        let (mut loads, mut hold_times) = ([0; LIMITS], [0.0_f64; LIMITS]);
+        for route in &mut self.routes {
+            route.advance(seconds, self.limits.steered_of(route).is_some(), now);
+            if let Some(id) = route.limit {
+                loads[id] += route.in_flight;
+                hold_times[id] = hold_times[id].max(route.hold_time());
+            }
         }
-        self.steering.set(self.steering.limit().max(self.min_limit), self.steering.reason());
+        for (id, limit) in self.limits.with_ids() {
+            limit.hold_time = hold_times[id];
+            limit.advance(loads[id], queueing[id], seconds, now);
+        }
+        self.limits.is_vacating = queueing.map(|queueing| queueing.waiting > 0);
     }
 
-    /// A trial lasts until its result is clear, or precise, or as precise as it is worth waiting for.
-    fn finished_trial(&mut self, now: f64) -> Option<(Trial, Option<Shift>)> {
-        let (count, age) = (self.window.count(), self.window.age(now));
-        let hold = self.baseline.as_ref().map_or(0.0, |baseline| baseline.trial().hold);
-        let least_age = hold.min(self.pace.hold()) * if self.probe.is_some() { 0.5 } else { 2.0 };
-        if !self.pace.may_look(count, age, self.steering.ceiling(), least_age) {
+    fn streams(&self) -> impl Iterator<Item = (Option<u32>, &Stream)> + Clone {
+        self.routes.iter().flat_map(Route::streams)
+    }
+
+    fn evidence(&self, now: f64) -> Option<Evidence> {
+        // In an episode the alarms are restarted too often to be left standing.
+        let counts = |stream: &Stream| match self.steering {
+            Some(_) => stream.alarm.is_raised(),
+            None => stream.alarm.is_standing(now),
+        };
+        let late = self.streams().filter(|(_, stream)| counts(stream));
+        let onset = late.map(|(_, stream)| stream.alarm.onset()).reduce(f64::min)?;
+        let mut tenants = self.streams().filter(|(_, it)| it.alarm.is_suspect()).map(|it| it.0);
+        let only = tenants.next()?.filter(|&first| tenants.all(|other| other == Some(first)));
+        let late_routes = self.routes.iter().filter(|route| is_late(route)).count();
+        Some(Evidence { onset, only, late_routes })
+    }
+
+    fn waiting(&self, route: &Route) -> u32 {
+        route.limit.and_then(|id| self.limits.get(id)).map_or(0, |limit| limit.queueing.waiting)
+    }
+
+    /// When the route's load began to grow, if more demand or a hog explains the lateness.
+    fn demand_since(&self, route: &Route, evidence: Evidence, now: f64) -> Option<f64> {
+        let paced = route.limit.and_then(|id| self.limits.get(id)).map(|limit| limit.since);
+        let onset = paced.map_or(evidence.onset, |since| since.min(evidence.onset));
+        // Without a history, every route seems to have more demand.
+        let is_known =
+            route.has_history_before(onset) || paced.is_some() && self.steering.is_none();
+        if (evidence.only.is_some() || !is_known) && !is_late(route) {
             return None;
         }
-        let (trial, target) = (self.window.examine()?, self.steering.target());
-        let shift = self.baseline.as_ref().and_then(|baseline| baseline.shift_of(&trial));
-        let is_known = match (&self.probe, shift) {
-            (Some(probe), _) => probe.is_decided_by(&trial, age),
-            (None, Some(Shift { value, error, own_error, .. })) => {
-                let is_low = value + error < target && own_error < 0.1;
-                own_error <= PRECISION || value - 3.0 * error > target || is_low
-            }
-            // A first baseline is only a guess, and in a flood it gets worse with every moment.
-            (None, None) => self.baseline.is_none() || count >= 5 * LEAST_SAMPLES,
+        let is_cause = |since: f64| {
+            route.has_more_demand_since(since, self.waiting(route))
+                || route.has_grown_since(since) && route.has_hog(evidence.late_routes > 1)
         };
-        let is_long = count >= MAX_ANSWERS
-            || (count >= 3 * LEAST_SAMPLES && age >= 15.0 * trial.median.max(trial.hold / 4.0));
-        let is_enough = count >= self.pace.least_samples() && (is_known || is_long);
-        (is_enough || trial.has_collapsed()).then_some((trial, shift))
+        // Load that came in one go shows as lateness only when its last requests have waited.
+        let is_first = is_late(route) && self.steering.is_none();
+        let earlier = [onset - route.present_latency(now), onset - SLOW_BUILD_UP].into_iter();
+        let earlier =
+            earlier.enumerate().filter(|&(index, it)| is_first && (index == 0 || it > 0.0));
+        [onset].into_iter().chain(earlier.map(|it| it.1)).find(|&since| is_cause(since))
     }
 
-    /// The ceiling that a cut starts from: the one in force if it binds, and otherwise the load.
-    fn load(&self, trial: &Trial, reading: &Reading) -> f64 {
-        let ceiling = self.steering.limit().min(reading.capacity as f64);
-        let running = trial.in_flight.max(reading.in_flight as f64);
-        if trial.is_limited() { ceiling } else { running.min(ceiling) }
+    fn open_routes(&self) -> impl Iterator<Item = (usize, &Route)> {
+        self.routes.iter().enumerate().filter(|(_, route)| self.limits.steered_of(route).is_none())
     }
 
-    fn is_light(&self, trial: &Trial, reading: &Reading) -> bool {
-        let load = self.load(trial, reading);
-        load.round() <= self.min_limit || (load < LIGHT_LOAD && !trial.is_limited())
+    /// The routes with more demand. The other late routes are taken for their victims.
+    fn causes(&self, evidence: Evidence, now: f64) -> Vec<Cause> {
+        // In an episode, only a jump in load shows a further cause before the cuts have been judged.
+        let may_be_cause = |route: &Route| {
+            self.steering
+                .as_ref()
+                .is_none_or(|it| it.is_futile || route.limit.is_some() && it.is_steady())
+        };
+        let cause = |(index, route): (usize, &Route)| {
+            let usual = route.history.load_before(self.demand_since(route, evidence, now)?);
+            let growth = f64::from(route.in_flight + self.waiting(route)) - usual;
+            let level =
+                route.load_without_queue(now).map_or(usual, |load| usual.max(FIRST_CUT * load));
+            // With no other route late, the lateness may be the requests' own.
+            let least =
+                if evidence.late_routes > 1 { 0.0 } else { f64::from(route.in_flight) / 16.0 };
+            Some((Cause { route: index, usual, level: level.max(least) }, growth))
+        };
+        let all: Vec<_> =
+            self.open_routes().filter(|it| may_be_cause(it.1)).filter_map(cause).collect();
+        let most = all.iter().map(|&(_, growth)| growth).fold(0.0, f64::max);
+        all.into_iter().filter(|&(_, growth)| growth >= MINOR_CAUSE * most).map(|it| it.0).collect()
     }
 
-    fn learn(&mut self, trial: Trial, shift: Option<Shift>, reading: &Reading) {
-        if trial.has_collapsed() {
-            (self.probe, self.latest) = (None, None);
-            if !reading.is_observing && (trial.is_limited() || !self.is_light(&trial, reading)) {
-                self.steering.collapse(self.load(&trial, reading).min(2.0 * trial.in_flight));
-                self.last_limited = reading.now;
+    /// The late routes that have grown since `onset`, although they have no more demand.
+    fn grown(&self, onset: f64, evidence: Evidence) -> Vec<Cause> {
+        let grown = self.open_routes().filter(|(_, it)| {
+            (evidence.only.is_none() && it.has_history_before(onset) || is_late(it))
+                && it.has_grown_since(onset)
+        });
+        let cause = |(index, route): (usize, &Route)| {
+            let usual = route.history.load_before(onset);
+            Cause {
+                route: index,
+                usual,
+                level: usual.max(CAUTIOUS_CUT * f64::from(route.in_flight)),
             }
+        };
+        grown.map(cause).collect()
+    }
+
+    /// When latency began to rise, if it goes on rising on a route that has grown.
+    fn worsening_since(&self, now: f64) -> Option<f64> {
+        let since = |route: &Route| {
+            let late = route.streams().filter(|(_, stream)| stream.alarm.is_standing(now));
+            let since = late
+                .filter_map(|(_, stream)| stream.worsening_since(route.last_answer, now))
+                .reduce(f64::min);
+            since.filter(|&since| route.has_grown_since(since))
+        };
+        self.open_routes().filter_map(|(_, route)| since(route)).reduce(f64::min)
+    }
+
+    fn answer(&mut self, evidence: Evidence, now: f64) {
+        let mut causes = self.causes(evidence, now);
+        let onset = match &self.steering {
+            None => self.worsening_since(now),
+            Some(steering) => steering.is_futile.then_some(steering.onset),
+        };
+        let has_demand = !causes.is_empty();
+        if causes.is_empty() {
+            causes = onset.map_or(causes, |onset| self.grown(onset, evidence));
+        }
+        for limit in self.limits.steered_mut() {
+            limit.only = limit.only.filter(|_| limit.only == evidence.only);
+            if self.mode == Mode::Observing {
+                limit.last_full = now;
+            }
+        }
+        if causes.is_empty() {
             return;
         }
-        match self.probe.take() {
-            Some(probe) if reading.is_observing => self.steering.set(probe.restore(), "steady"),
-            Some(probe) => self.after_probe(&probe, &trial, shift, reading),
-            None => {
-                let known = self.baseline.as_ref().zip(shift);
-                self.has_room = known.is_some_and(|(it, shift)| it.is_confirmed_by(&trial, shift));
-                // Of a trial that clients cut short, only the quick answers are known.
-                let least = if trial.is_truncated { -0.5 } else { -0.1 };
-                match shift.filter(|shift| shift.value > least - 2.0 * shift.error) {
-                    Some(shift) => self.steer(&trial, shift, reading),
-                    None => self.start_over(&trial, shift, reading),
-                }
-                self.latest = self.probe.is_none().then_some(trial);
+        let (mut before, mut after) = (0.0, 0.0);
+        for &Cause { route: index, usual, level } in &causes {
+            let route = &mut self.routes[index];
+            (route.usual_load, route.proven_load) = (usual, 0.0);
+            let level = level.max(if self.mode == Mode::Observing {
+                with_chance(usual)
+            } else {
+                LEAST_FIRST_LEVEL
+            });
+            (before, after) = (before + f64::from(route.in_flight), after + level);
+            self.impose(index, level, evidence.only, now);
+        }
+        for stream in self.routes.iter_mut().flat_map(Route::streams_mut) {
+            stream.is_witness |= stream.alarm.is_suspect();
+            if stream.is_witness && self.steering.is_none() {
+                stream.retract();
             }
+        }
+        let steering =
+            self.steering.get_or_insert(Steering::new(onset.unwrap_or(evidence.onset), now));
+        steering.has_demand |= has_demand;
+        steering.fall(
+            after / before,
+            &mut Plant { routes: &mut self.routes, limits: &mut self.limits, now },
+        );
+        self.has_doubts = false;
+    }
+
+    fn impose(&mut self, route: usize, level: f64, only: Option<u32>, now: f64) {
+        let route = &mut self.routes[route];
+        let is_shared = route.limit.is_none()
+            && self.limits.add(route, now).is_none()
+            && self.limits.join_nearest(route).is_some();
+        let Some(limit) = route.limit.and_then(|id| self.limits.get_mut(id)) else { return };
+        let level = if is_shared { level + limit.level() } else { level };
+        limit.usual += route.usual_load;
+        limit.previous = f64::from(limit.load + limit.queueing.waiting);
+        limit.mark_too_high(limit.load.into(), false, now);
+        limit.speed_up();
+        (limit.only, limit.is_pacing, limit.last_full) = (only.filter(|_| !is_shared), false, now);
+        limit.set(level.max(limit.queueing.light.into()), now);
+    }
+
+    /// Holds a hog back for a moment, once, to learn whether its route's baseline includes a queue.
+    fn check_baseline(&mut self, now: f64) {
+        let is_known = |route: &Route| route.in_flight == 0 || route.hold_time() > 0.0;
+        let is_loaded =
+            |route: &Route| f64::from(route.in_flight) > with_chance(f64::from(LIGHT_LOAD));
+        let is_due = |route: &Route| is_loaded(route) && route.hold_time() < LONGEST_CHECKED;
+        if !self.routes.iter().filter(|route| is_loaded(route)).all(is_known)
+            || self.limits.iter().next().is_some()
+        {
+            return;
+        }
+        self.has_doubts = false;
+        let flooded = self.routes.iter().enumerate().filter(|(_, route)| is_due(route));
+        let Some((index, hog)) =
+            flooded.filter_map(|(index, it)| Some((index, it.history.main_tenant()?))).next()
+        else {
+            return;
+        };
+        self.impose(index, self.routes[index].in_flight.into(), Some(hog), now);
+        self.limits.steered_mut().for_each(Limit::start_afresh);
+        let plant = &mut Plant { routes: &mut self.routes, limits: &mut self.limits, now };
+        self.steering.insert(Steering::new(now, now)).dip(DIP, plant);
+    }
+
+    fn accept_light_lateness(&mut self, now: f64) {
+        let is_light = |limit: &Limit| {
+            limit.load < LIGHT_LOAD && !limit.binds() && f64::from(limit.load) < limit.level() / 2.0
+        };
+        if matches!(self.mode, Mode::Ceiling { .. }) && self.limits.iter().all(is_light) {
+            self.routes
+                .iter_mut()
+                .flat_map(Route::streams_mut)
+                .for_each(|stream| stream.forget(now));
         }
     }
 
-    /// For the first trial, a new kind of traffic, or a backend that has become quicker.
-    fn start_over(&mut self, trial: &Trial, shift: Option<Shift>, reading: &Reading) {
-        self.baseline = Some(match shift {
-            // A trial that was picked for being quick was probably quick in part by chance.
-            Some(shift) => Baseline::new(trial, shift.own_error),
-            None => Baseline::guess(trial, reading.in_flight),
-        });
-        if shift.is_some_and(|shift| shift.value < -0.3 - 2.0 * shift.error) {
-            self.schedule.suspect_others();
-            self.schedule.doubt();
-        } else if trial.is_limited() {
-            self.schedule.doubt();
-        }
-        self.raise(trial, self.steering.target(), reading);
-    }
-
-    fn steer(&mut self, trial: &Trial, shift: Shift, reading: &Reading) {
-        let (target, is_limited) = (self.steering.target(), trial.is_limited());
-        let excess = shift.value - target;
-        // A backlog that is draining by itself, as after a pause, needs no cut.
-        let is_draining = !is_limited && (reading.in_flight as f64) < 0.9 * trial.in_flight;
-        let is_alarming = excess > ALARM + 2.0 * shift.error && !is_draining;
-        if excess <= 0.0 {
-            // Noise must not slow a climb, unless replicas would all climb by it together.
-            let doubt = if self.schedule.suspects_others() { 0.0 } else { shift.error };
-            self.raise(trial, doubt - excess, reading);
-        } else if reading.is_observing {
-        } else if self.is_light(trial, reading) {
-            // Nothing is learned here, but a ceiling at its least must be able to rise again.
-            if is_limited {
-                self.baseline = Some(Baseline::new(trial, 0.0));
-            }
-        } else if is_limited && self.steering.is_untried() {
-            self.steering.lower(excess);
-        } else if is_alarming || (is_limited && self.steering.has_sunk()) {
-            // Where latency is high, a replica that opened again would take what the others gave up.
-            let restore = match is_limited {
-                true => self.steering.highest_recent(),
-                false if shift.latency < target + ALARM => self.steering.limit(),
-                false => (1.25 * self.load(trial, reading)).min(self.steering.limit()),
+    /// Doubles each pacing limit that has held requests back, and ends those that have not.
+    fn advance_pacing(&mut self, now: f64) {
+        let is_suspect = self.streams().any(|(_, stream)| stream.is_doubtful_since(now - PACE.3));
+        for index in 0..self.routes.len() {
+            let route = &self.routes[index];
+            let Some(id) = route.limit else { continue };
+            let Some(limit) = self.limits.get_mut(id).filter(|limit| limit.is_pacing) else {
+                continue;
             };
-            self.cut(
-                Probe::new(trial, restore, shift.latency - shift.error - target, false),
-                reading,
-            );
-        } else if is_limited && excess > shift.own_error / 2.0 {
-            self.steering.lower(excess);
-        }
-    }
-
-    /// Latency may be `room` below the target.
-    fn raise(&mut self, trial: &Trial, room: f64, reading: &Reading) {
-        if trial.full >= 0.02 && !reading.is_observing {
-            self.last_limited = reading.now;
-            return self.steering.raise(room, reading.capacity as f64);
-        }
-        if self.starts_open && reading.now - self.last_limited > UNUSED_CEILING_LIFETIME {
-            self.steering.set(f64::INFINITY, "open");
-        }
-        self.steering.stay(trial.in_flight);
-    }
-
-    fn cut(&mut self, probe: Probe, reading: &Reading) {
-        let load = self.load(probe.before(), reading);
-        self.steering.set((load / probe.depth().exp()).round().min(load.round() - 1.0), "probing");
-        (self.probe, self.latest, self.last_limited) = (Some(probe), None, reading.now);
-    }
-
-    /// Cuts again while there may be more queue to remove, and otherwise ends the probe.
-    fn after_probe(
-        &mut self,
-        probe: &Probe,
-        trial: &Trial,
-        shift: Option<Shift>,
-        reading: &Reading,
-    ) {
-        let Some(effect) = probe.effect(trial) else {
-            self.baseline = Some(Baseline::new(trial, 0.0));
-            self.schedule.doubt();
-            return self.steering.set(probe.restore(), "steady");
-        };
-        // A trial with few of the baseline's kinds is compared with it by way of the one before.
-        let indirect =
-            || Some(self.baseline.as_ref()?.shift_of(probe.before())?.then(effect.change));
-        let (limit, shift) = (self.steering.limit(), shift.or_else(indirect).unwrap_or_default());
-        let excess = shift.latency - shift.error - self.steering.target();
-        let is_idle_cut = effect.cut > 0.2 && effect.fall.abs() < 0.3 * effect.cut;
-        if is_idle_cut && shift.value > 0.15 + 2.0 * shift.error {
-            self.schedule.suspect_others();
-        }
-        let is_expected = shift.is_negligible() && self.schedule.is_confirmed();
-        let has_queue = effect.shows_queue() && !trial.is_truncated && !is_expected;
-        let next = if self.is_light(trial, reading) {
-            None
-        } else if has_queue || (excess > ALARM && effect.is_unsettled()) {
-            let is_far_from_known = shift.value < -0.1 && effect.fall > 0.85 * effect.cut;
-            let depth = if is_far_from_known { 1.5 * probe.depth() } else { excess };
-            Some(probe.deeper(trial, &effect, limit, depth))
-        } else {
-            (excess > 0.5 && !probe.was_flat()).then(|| probe.again(trial, &effect, limit))
-        };
-        let Some(next) = next else { return self.end_probe(probe, trial, &effect, shift) };
-        if shift.value < 0.0 {
-            self.baseline = Some(Baseline::new(trial, 0.0));
-        }
-        self.schedule.doubt();
-        self.cut(next, reading);
-    }
-
-    fn end_probe(&mut self, probe: &Probe, trial: &Trial, effect: &Effect, shift: Shift) {
-        let fall = effect.fall.max(0.0);
-        // Where latency would have begun to grow.
-        let knee = self.steering.limit() * (effect.cut - fall).exp().max(1.0);
-        let was_too_high = fall > self.steering.target() + 0.1 + effect.change.error;
-        let limit = if was_too_high { (1.15 * knee).min(probe.restore()) } else { probe.restore() };
-        let last_good = if limit.is_finite() { limit.min(knee) } else { probe.before().in_flight };
-        self.steering.settle(limit, last_good, probe.is_costly() && !was_too_high);
-
-        // Other replicas may be keeping latency up. If each aimed well above what it found, they would
-        // drive each other upwards, so the aim then rises only a little with each probe.
-        let offset = match self.schedule.suspects_others() && !probe.is_costly() {
-            true => (fall - self.steering.target() + 0.05).max(-shift.value).min(0.0),
-            false => 0.0,
-        };
-        if shift.is_negligible() && !trial.is_truncated {
-            self.baseline = self.baseline.as_ref().map(|baseline| baseline.refined(trial));
-        } else if !trial.is_truncated || (shift.value > 0.0 && trial.failed < 0.2) {
-            self.baseline = Some(Baseline::new(trial, offset));
-        }
-        let is_harmless = probe.is_costly() && shift.value > 0.0;
-        match (shift.is_negligible() && !probe.found_queue()) || is_harmless {
-            true => self.schedule.confirm(),
-            false => self.schedule.doubt(),
-        }
-    }
-
-    fn probe_on_schedule(&mut self, reading: &Reading) {
-        let Some(latest) = &self.latest else { return };
-        let is_busy = reading.in_flight as f64 >= latest.in_flight / 2.0;
-        let is_wanted = match latest.is_limited() {
-            true => self.steering.ceiling() > 2,
-            false => {
-                self.starts_open
-                    && latest.count >= 3 * LEAST_SAMPLES
-                    && latest.in_flight >= LIGHT_LOAD
+            let interval = match limit.hold_time {
+                _ if !route.has_more_demand_since(limit.since, limit.queueing.waiting) => 0.0,
+                _ if is_suspect => PACE.3,
+                0.0 => PACE.2,
+                latency => (latency / 2.0).clamp(PACE.0, PACE.1),
+            };
+            if limit.binds() && now - limit.changed >= interval {
+                limit.widen(now);
+            } else if now - limit.last_held_back >= PACE.3 {
+                self.end_pacing(id);
             }
-        };
-        let is_joint = latest.is_limited() && self.schedule.suspects_others();
-        let is_needless = self.has_room && (!is_joint || self.steering.reason() == "at_capacity");
-        let is_due = self.schedule.is_due(latest, reading);
-        if is_due && is_busy && is_wanted && !is_needless && !self.is_light(latest, reading) {
-            // Some replicas may miss a joint probe, so the others must cut enough to make up for them.
-            let depth = self.steering.target() + if is_joint { 0.7 } else { 0.19 };
-            let all_have_cut = reading.now + CLOCK_SKEW + latest.median / 2.0;
-            self.window =
-                if is_joint { Window::not_before(all_have_cut) } else { Window::default() };
-            self.cut(Probe::new(latest, self.steering.limit(), depth, true), reading);
         }
     }
 
-    /// Acts on what can go wrong while no trial can end.
-    fn keep_moving(&mut self, reading: &Reading) {
-        let is_stalled = self.pace.is_stalled(reading.now);
-        let is_crowded = reading.queued > reading.queue_budget / 2;
-        let gives_up = |probe: &mut Probe| {
-            probe.is_routine() && (is_stalled || (is_crowded && probe.is_costly()))
-        };
-        let is_full = reading.in_flight >= self.steering.ceiling();
-        if let Some(probe) = self.probe.take_if(gives_up) {
-            self.schedule.confirm();
-            self.steering.set(probe.restore(), "steady");
-            self.window = Window::default();
-        } else if is_stalled && is_full && self.steering.reason() != "overloaded" {
-            // Streams may hold every slot. One more request shows whether the backend has room.
-            self.pace.count_stall();
-            self.steering.set(reading.in_flight as f64 + 1.0, "rising");
-        } else if let Some(load) = self.load_before_thrashing(reading).filter(|_| !is_full) {
-            self.steering.settle(1.5 * load, 0.0, true);
-            (self.window, self.latest, self.last_limited) = (Window::default(), None, reading.now);
-        }
-    }
-
-    /// A backend that thrashes answers too little for any trial to end. It shows as requests that pile
-    /// up much faster than they are answered, where there had been answers under load before.
-    fn load_before_thrashing(&self, reading: &Reading) -> Option<f64> {
-        let (in_flight, count) = (reading.in_flight as f64, self.window.count());
-        let (load, patience) = match &self.latest {
-            Some(latest) => (latest.in_flight, 2.0 * self.pace.hold()),
-            None if self.baseline.is_none() && count >= 3 => {
-                // Only the earliest requests have been answered, and that was long ago.
-                let load =
-                    Some(self.window.mean_in_flight()).filter(|load| in_flight > 6.0 * load)?;
-                (load, 3.0 * self.window.shortest())
+    /// Removes the limits that hold nothing back, or keeps a ceiling within its bounds.
+    fn keep_in_bounds(&mut self, now: f64) {
+        for id in 0..LIMITS {
+            let Some(limit) = self.limits.get_mut(id).filter(|limit| !limit.is_pacing) else {
+                continue;
+            };
+            match self.mode {
+                Mode::Ceiling { least, most } => limit.keep_within(least, most),
+                _ if now - limit.last_full > UNUSED_LIFETIME => {
+                    self.limits.remove(id, &mut self.routes)
+                }
+                _ => {}
             }
-            None => return None,
-        };
-        let has_piled_up = in_flight > load + 2.0 * count as f64 + load.max(16.0);
-        let is_late = self.window.age(reading.now) > patience.max(0.25);
-        (has_piled_up && is_late && load >= LIGHT_LOAD / 2.0).then_some(load)
+        }
+        self.steering.take_if(|_| self.limits.steered().next().is_none());
     }
+}
+
+fn is_late(route: &Route) -> bool {
+    route.streams().any(|(_, stream)| stream.alarm.is_suspect())
 }

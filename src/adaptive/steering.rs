@@ -1,178 +1,543 @@
-//! The ceiling, and the steps by which it moves between probes.
+//! Moves the limits of an episode to the highest load at which its witnesses are on time.
+//!
+//! A witness is a stream that has been late in the episode, or that belongs to a limited route. Delay
+//! is kept near a target as in TCP Vegas (Brakmo and Peterson, IEEE JSAC 1995), and the target is
+//! higher for a smaller limit as in Swift (Kumar et al., SIGCOMM 2020), so that replicas share a backend.
 
-use std::f64::consts::LN_2;
+use super::limit::{Limit, LimitId};
+use super::limits::{Limits, MUCH_SLOWER};
+use super::route::Route;
+use super::stream::{FAILING, Stream};
 
-const SMALLEST_STRIDE: f64 = 0.03;
-const USUAL_STRIDE: f64 = 0.1;
+/// A limited route may be slower than usual by the first part, plus the second over the root of its limit.
+const OWN_ALLOWANCE: (f64, f64) = (0.12, 0.35);
+/// Another route may be slower by this part, and these seconds.
+const VICTIM_ALLOWANCE: (f64, f64) = (0.3, 0.004);
+/// A window is judged once its error is this part of the allowance, or it has this many requests.
+const PRECISION: f64 = 0.35;
+const LARGEST_WINDOW: f64 = 128.0;
+/// A window is judged sooner if it is this many standard errors from the target.
+const CLEAR: f64 = 2.5;
+/// A window covers two hold times, or these seconds if that is less.
+const LONGEST_SPAN: f64 = 0.15;
+/// Pressure is delay over the allowance. Under the first figure a limit climbs, and over the second it falls.
+const SLACK: f64 = 0.5;
+const EXCESS: f64 = 2.5;
+/// Between those figures, limits move by this part for each unit of pressure.
+const GAIN: f64 = 0.06;
+/// So many small cuts in a row lead to larger ones.
+const PATIENCE: u8 = 4;
+/// The first cut and the deepest, as the part that they keep. Each is twice as deep as the one before.
+const FIRST_CUT: f64 = 0.88;
+const DEEPEST_CUT: f64 = 0.5;
+/// Cuts are judged once they have kept only this part. They pay if latency has fallen to the second.
+const JUDGED_AT: f64 = 0.6;
+const PAYS: f64 = 0.8;
+/// Latency this many times the usual may come from a backlog that other replicas have yet to cut. It is
+/// accepted only after this many latencies, and these seconds.
+const GRAVE: (f64, f64, f64) = (3.0, 10.0, 4.0);
+/// Cuts that have not paid stop once they have kept only this part.
+const LEAST_UNPAID: f64 = 0.15;
+/// A new normal under this many times the old one may be another replica's doing. It then becomes the
+/// target, with this margin, and not the baseline. Otherwise replicas would outbid each other.
+const MILD: (f64, f64) = (2.2, 1.04);
+/// When cuts are taken back, a limit grows by at most this factor at once.
+const MOST_RESTORED: f64 = 4.0;
+/// A late witness is waited for during this many of its latencies, and at least these seconds.
+const AWAITED: (f64, f64) = (6.0, 1.0);
+/// Latencies are compared once their error is this part of them.
+const COMPARABLE: f64 = 0.05;
+/// A dip keeps this part of the limits. The first comes after this many hold times, and at least
+/// these seconds; they get up to this many times rarer while they confirm the baseline.
+pub(super) const DIP: f64 = 0.7;
+const DIP_INTERVAL: (f64, f64) = (24.0, 16.0);
+const RAREST_DIPS: f64 = 8.0;
+/// Other replicas have begun their dips after this many seconds.
+const REPLICA_SKEW: f64 = 0.25;
+/// A cut is waited for during this many hold times, and at least these seconds.
+const LONGEST_DRAIN: (f64, f64) = (4.0, 10.0);
+/// If nothing ends for this many latencies, and at least these seconds, one more request is let in.
+const STANDSTILL: (f64, f64) = (4.0, 2.0);
 
-/// Invariant: a ceiling that is infinite has the reason `open`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Phase {
+    /// Small steps. `tried` is the limit that has just risen alone.
+    Steady { tried: Option<LimitId>, late_steps: u8 },
+    /// Cuts, until the witnesses are on time or the cuts are seen not to pay. `kept` is the part of
+    /// the load that is left of that at which latency was last compared.
+    Falling { last_cut: f64, kept: f64 },
+    /// A short cut that measures the baseline again, which may have been learned under load.
+    Dipping { began: f64 },
+}
+
+/// What the witnesses' windows say together.
+#[derive(Clone, Copy)]
+struct Verdict {
+    pressure: f64,
+    /// Whether some window holds only requests that started under the present limits.
+    is_fresh: bool,
+}
+
 #[derive(Clone, Debug)]
 pub(super) struct Steering {
-    /// The ceiling before rounding.
-    limit: f64,
+    phase: Phase,
+    changed: f64,
+    /// Whether the load has yet to come down to the last cut.
+    is_draining: bool,
+    /// When cuts began, or were last seen to pay.
+    last_paid: f64,
+    began: f64,
+    next_dip: f64,
+    dip_rarity: f64,
+    last_tried: LimitId,
     reason: &'static str,
-    /// The most that the next step may be. It doubles while the ceiling rises, and shrinks at a turn.
-    stride: f64,
-    /// The last ceiling at which latency was on target, or zero.
-    last_good: f64,
-    /// Where to go on from once a backend that failed everything answers again.
-    resume_at: f64,
+    has_evidence: bool,
+    /// Whether cuts have not paid, so that other routes should be limited or the latency accepted.
+    pub(super) is_futile: bool,
+    /// Whether more demand explained the lateness, which makes a slower backend unlikely.
+    pub(super) has_demand: bool,
+    /// The least load while it drains.
+    least_load: u32,
+    /// When the lateness began that is being answered.
+    pub(super) onset: f64,
+}
+
+/// The routes and their limits, at one step.
+pub(super) struct Plant<'a> {
+    pub(super) routes: &'a mut [Route],
+    pub(super) limits: &'a mut Limits,
+    pub(super) now: f64,
+}
+
+/// A witness, with the delay that it may have.
+struct Witness<'a> {
+    stream: &'a mut Stream,
+    allowance: f64,
+    is_victim: bool,
+    last_answer: f64,
+}
+
+impl Witness<'_> {
+    /// The window's delay over the allowance, once that is known well enough.
+    fn pressure(&self, least_span: f64) -> Option<f64> {
+        let (window, span) = (self.stream.window(), self.stream.window_span());
+        if window.count() == 0.0
+            || span.end - span.start < least_span && window.count() < LARGEST_WINDOW * 8.0
+        {
+            return None;
+        }
+        if window.is_failing() {
+            // While others have answers, these errors are the tenant's own.
+            return (window.count() >= FAILING && self.last_answer < span.start)
+                .then_some(f64::INFINITY);
+        }
+        let Some(baseline) = self.stream.baseline() else { return Some(0.0) };
+        let pressure =
+            ((window.level() / baseline.level()).ln() - baseline.error()) / self.allowance;
+        let error = window.error() / self.allowance;
+        let is_known = error <= PRECISION || (pressure - 1.0).abs() > CLEAR * error;
+        let pressure = if self.is_victim { pressure - 2.0 * error } else { pressure };
+        (is_known || self.is_victim && window.count() >= 16.0 || window.count() >= LARGEST_WINDOW)
+            .then_some(pressure)
+    }
+
+    fn is_comparable(&self) -> bool {
+        let window = self.stream.window();
+        window.count() >= LARGEST_WINDOW / 2.0
+            || window.count() > 0.0 && window.error() <= COMPARABLE
+    }
+}
+
+impl Plant<'_> {
+    fn witnesses(&mut self) -> impl Iterator<Item = Witness<'_>> {
+        let limits = &*self.limits;
+        self.routes.iter_mut().flat_map(move |route| {
+            let (limit, last_answer) = (limits.steered_of(route), route.last_answer);
+            route.streams_mut().filter(|stream| stream.is_witness).map(move |stream| {
+                // Quick requests beside a hog's slow ones are its victims, although they share its route.
+                let own = limit
+                    .filter(|it| stream.usual() * MUCH_SLOWER >= it.hold_time)
+                    .map(Limit::level);
+                let allowance = match own {
+                    Some(level) => OWN_ALLOWANCE.0 + OWN_ALLOWANCE.1 / level.sqrt(),
+                    None => VICTIM_ALLOWANCE.0 + VICTIM_ALLOWANCE.1 / stream.usual(),
+                };
+                Witness {
+                    allowance: allowance.ln_1p(),
+                    is_victim: own.is_none(),
+                    last_answer,
+                    stream,
+                }
+            })
+        })
+    }
+
+    fn hold_time(&self) -> f64 {
+        self.limits.steered().map(|limit| limit.hold_time).fold(0.0, f64::max)
+    }
+
+    fn least_span(&self) -> f64 {
+        LONGEST_SPAN.min(self.hold_time())
+    }
+
+    fn restart_streams(&mut self) {
+        let now = self.now;
+        self.routes.iter_mut().flat_map(Route::streams_mut).for_each(|stream| stream.restart(now));
+    }
+
+    fn scale(&mut self, factor: f64) {
+        for (_, limit) in self.limits.cuttable() {
+            limit.set(limit.level() * factor, self.now);
+        }
+    }
+
+    fn remember_levels(&mut self) {
+        self.limits.steered_mut().for_each(|limit| limit.previous = limit.level());
+    }
+
+    fn restore_levels(&mut self) {
+        self.limits.steered_mut().for_each(|limit| limit.set(limit.previous, self.now));
+    }
 }
 
 impl Steering {
-    pub(super) fn new(limit: f64) -> Self {
-        let reason = if limit.is_finite() { "starting" } else { "open" };
-        Self { limit, reason, stride: LN_2, last_good: 0.0, resume_at: 0.0 }
-    }
-
-    pub(super) fn limit(&self) -> f64 {
-        self.limit
-    }
-
-    pub(super) fn ceiling(&self) -> usize {
-        self.limit.round() as usize
+    pub(super) fn new(onset: f64, now: f64) -> Self {
+        Self {
+            phase: Phase::Steady { tried: None, late_steps: 0 },
+            changed: now,
+            is_draining: false,
+            last_paid: now,
+            began: now,
+            next_dip: now + 1.0,
+            dip_rarity: 1.0,
+            last_tried: 0,
+            reason: "starting",
+            has_evidence: false,
+            is_futile: false,
+            onset,
+            has_demand: false,
+            least_load: 0,
+        }
     }
 
     pub(super) fn reason(&self) -> &'static str {
         self.reason
     }
 
-    pub(super) fn set(&mut self, limit: f64, reason: &'static str) {
-        (self.limit, self.reason) = (limit, if limit.is_finite() { reason } else { "open" });
+    pub(super) fn is_steady(&self) -> bool {
+        matches!(self.phase, Phase::Steady { .. })
     }
 
-    /// How far above the baseline latency should be. A short queue keeps the backend busy. The part
-    /// that is one request long gives a small replica its place beside a large one.
-    pub(super) fn target(&self) -> f64 {
-        (1.2 + 0.7 / self.limit.max(2.0)).ln()
+    pub(super) fn has_evidence(&self) -> bool {
+        self.has_evidence
     }
 
-    /// Whether steps down have gone on for so long that the baseline is in doubt.
-    pub(super) fn has_sunk(&self) -> bool {
-        self.limit < 0.8 * self.last_good
+    /// Whether the limits may be lower than the backend needs.
+    pub(super) fn is_tentative(&self) -> bool {
+        matches!(self.phase, Phase::Dipping { .. })
     }
 
-    /// Whether the ceiling is above any that is known to be good.
-    pub(super) fn is_untried(&self) -> bool {
-        self.last_good > 0.0 && self.limit > self.last_good + 0.5
+    /// Begins to judge a cut that has kept this part of the load.
+    pub(super) fn fall(&mut self, kept: f64, plant: &mut Plant) {
+        let now = plant.now;
+        for Witness { stream, .. } in plant.witnesses().filter(|it| it.stream.alarm.is_suspect()) {
+            stream.before_cuts = Some(stream.present(now));
+        }
+        plant.witnesses().for_each(|witness| witness.stream.reopen_window(now));
+        self.last_paid = now;
+        self.has_evidence = true;
+        self.enter(Phase::Falling { last_cut: kept, kept }, "falling", plant);
     }
 
-    /// The ceiling to return to after a cut that turns out to be needless.
-    pub(super) fn highest_recent(&self) -> f64 {
-        self.limit.max(self.last_good)
+    pub(super) fn dip(&mut self, kept: f64, plant: &mut Plant) {
+        plant.remember_levels();
+        plant.scale(kept);
+        self.enter(Phase::Dipping { began: plant.now }, "probing", plant);
     }
 
-    /// Latency is `room` below the target, at a ceiling that binds.
-    pub(super) fn raise(&mut self, room: f64, capacity: f64) {
-        self.last_good = self.limit.min(capacity);
-        let limit = self.limit.max(std::mem::take(&mut self.resume_at) / self.stride.exp());
-        if room > self.target() / 2.0 {
-            if self.stride >= USUAL_STRIDE {
-                self.stride = self.stride.max(room.min(self.target()));
+    /// Replicas begin an episode at about the same time. Their dips are at fixed times after that, so
+    /// that they all dip together and see the backend without each other's queue.
+    fn schedule_dip(&mut self, plant: &Plant) {
+        let earliest =
+            plant.now - self.began + self.dip_rarity * DIP_INTERVAL.0 * plant.hold_time();
+        let grid = earliest.max(1.0).log2().ceil().exp2().min(DIP_INTERVAL.1);
+        self.next_dip = self.began + grid * ((earliest / grid).floor() + 1.0);
+    }
+
+    fn enter(&mut self, phase: Phase, reason: &'static str, plant: &mut Plant) {
+        (self.phase, self.reason, self.changed) = (phase, reason, plant.now);
+        (self.is_futile, self.least_load) = (false, u32::MAX);
+        self.is_draining = !matches!(phase, Phase::Steady { .. });
+        if !self.is_draining {
+            plant.witnesses().for_each(|witness| witness.stream.before_cuts = None);
+            plant.restart_streams();
+        }
+    }
+
+    fn settle(&mut self, plant: &mut Plant) {
+        self.enter(Phase::Steady { tried: None, late_steps: 0 }, "steady", plant);
+    }
+
+    pub(super) fn step(&mut self, plant: &mut Plant) {
+        let longest = LONGEST_DRAIN.1.max(LONGEST_DRAIN.0 * plant.hold_time());
+        let load = plant.limits.steered().map(|limit| limit.load).sum();
+        if self.is_draining && load < self.least_load {
+            (self.least_load, self.changed) = (load, plant.now);
+        }
+        if self.is_draining && (plant.limits.are_met() || plant.now - self.changed > longest) {
+            (self.is_draining, self.changed) = (false, plant.now);
+            plant.restart_streams();
+        }
+        match self.phase {
+            Phase::Steady { tried, late_steps } => self.when_steady(tried, late_steps, plant),
+            Phase::Falling { last_cut, kept } => self.when_falling(last_cut, kept, plant),
+            Phase::Dipping { began } => self.when_dipping(began, plant),
+        }
+    }
+
+    /// Judges the windows that are ready, and opens new ones.
+    fn take_verdict(&self, plant: &mut Plant) -> Option<Verdict> {
+        let (now, least_span, mut verdict) = (plant.now, plant.least_span(), None::<Verdict>);
+        for witness in plant.witnesses() {
+            let Some(pressure) = witness.pressure(least_span) else { continue };
+            let is_fresh = witness.stream.window_span().start >= self.changed;
+            let all = verdict.get_or_insert(Verdict { pressure, is_fresh });
+            *all = Verdict {
+                pressure: all.pressure.max(pressure),
+                is_fresh: all.is_fresh || is_fresh,
+            };
+            witness.stream.before_cuts = (pressure > 1.0).then(|| witness.stream.window().level());
+            if pressure < SLACK && witness.stream.is_rough() {
+                witness.stream.refine()
+            } else {
+                _ = witness.stream.lower_baseline()
             }
-            self.set((limit * self.stride.exp()).max(limit.round() + 0.5), "rising");
-            self.stride = (2.0 * self.stride).min(LN_2);
-        } else {
-            self.stride = USUAL_STRIDE;
-            self.set(limit * (room / 2.0).exp(), "steady");
+            witness.stream.reopen_window(now);
+        }
+        verdict
+    }
+
+    fn when_steady(&mut self, tried: Option<LimitId>, late_steps: u8, plant: &mut Plant) {
+        let now = plant.now;
+        let has_alarm = plant.witnesses().any(|witness| witness.stream.alarm.is_raised());
+        let verdict = self.take_verdict(plant);
+        let pressure = verdict.map_or(0.0, |verdict| verdict.pressure);
+        if has_alarm || pressure > EXCESS || (pressure > 1.0 && late_steps >= PATIENCE) {
+            return self.back_off(tried, plant);
+        }
+        if now >= self.next_dip {
+            self.schedule_dip(plant);
+            if self.reason == "steady"
+                && plant.limits.steered().any(|it| now - it.last_full < LONGEST_SPAN)
+            {
+                return self.dip(DIP, plant);
+            }
+        }
+        if verdict.is_none() {
+            return self.end_standstill(plant);
+        }
+        let binds = plant.limits.steered().any(Limit::binds);
+        if pressure <= 1.0 && !(binds && verdict.is_some_and(|verdict| verdict.is_fresh)) {
+            self.reason = if binds { self.reason } else { "underused" };
+            return;
+        }
+        plant.witnesses().for_each(|witness| witness.stream.before_cuts = None);
+        let is_climbing =
+            pressure < SLACK || (pressure <= 1.0 && plant.limits.steered().count() > 1);
+        let next = plant.limits.next_binding(self.last_tried).filter(|_| is_climbing);
+        plant.remember_levels();
+        if pressure > 1.0 {
+            plant.scale((GAIN * (1.0 - pressure)).exp());
+        }
+        for (id, limit) in plant.limits.steered_with_ids() {
+            if next == Some(id) {
+                limit.rise(now);
+            } else if (SLACK..=1.0).contains(&pressure) && limit.binds() {
+                let level = limit.level() * (GAIN * (1.0 - pressure)).exp();
+                limit.set(level.min(limit.highest(now).max(limit.level())), now);
+            }
+            if pressure >= SLACK && tried == Some(id) && (pressure > 1.0 || next.is_none()) {
+                limit.slow_down();
+            }
+        }
+        let late_steps = if pressure > 1.0 { late_steps + 1 } else { 0 };
+        self.phase = Phase::Steady { tried: next, late_steps };
+        (self.changed, self.last_tried) = (now, next.unwrap_or(self.last_tried));
+        self.reason = if pressure < SLACK { "rising" } else { "steady" };
+    }
+
+    /// Answers lateness. A limit that has just risen alone takes the blame, and otherwise all do.
+    fn back_off(&mut self, tried: Option<LimitId>, plant: &mut Plant) {
+        let now = plant.now;
+        self.onset = now;
+        let tried = tried.filter(|&id| plant.limits.cuttable().any(|it| it.0 == id));
+        let (is_alone, is_only_suspect) =
+            (plant.limits.steered().count() == 1, plant.limits.cuttable().count() == 1);
+        for (id, limit) in plant.limits.cuttable() {
+            let (level, previous) =
+                (limit.level().min(f64::from(limit.load) + 1.0), limit.previous);
+            limit.previous = level;
+            if tried.is_none_or(|tried| tried == id) {
+                if tried.is_some() || is_only_suspect {
+                    limit.mark_too_high(level, is_alone, now);
+                }
+                limit.set((FIRST_CUT * level).min(tried.map_or(level, |_| previous)), now);
+            }
+        }
+        self.fall(FIRST_CUT, plant);
+    }
+
+    /// Streams that never end can hold every slot, and then nothing would ever be learned.
+    fn end_standstill(&mut self, plant: &mut Plant) {
+        let now = plant.now;
+        let limited = || plant.routes.iter().filter(|it| plant.limits.steered_of(it).is_some());
+        let last_end = limited().map(|route| route.last_end).fold(self.changed, f64::max);
+        let latency = limited().map(|route| route.hold_time()).fold(0.0, f64::max);
+        if now - last_end > STANDSTILL.1.max(STANDSTILL.0 * latency) {
+            for limit in plant.limits.steered_mut().filter(|limit| limit.binds()) {
+                limit.set(limit.level() + 1.0, now);
+                (self.changed, self.reason) = (now, "rising");
+            }
         }
     }
 
-    /// Latency is `excess` above the target, at a ceiling that binds.
-    pub(super) fn lower(&mut self, excess: f64) {
-        if self.is_untried() {
-            let step = (self.limit / self.last_good).ln();
-            let is_cliff = excess > step;
-            self.stride = if is_cliff { (step / 4.0).max(SMALLEST_STRIDE) } else { USUAL_STRIDE };
-            self.set((self.limit * (-excess * 0.7).exp()).max(self.last_good), "falling");
-        } else {
-            self.stride = self.stride.min(USUAL_STRIDE);
-            self.set(self.limit * (-excess / 2.0).max(-USUAL_STRIDE).exp(), "falling");
+    fn when_falling(&mut self, last_cut: f64, kept: f64, plant: &mut Plant) {
+        let (now, least_span) = (plant.now, plant.least_span());
+        let is_judged = kept <= JUDGED_AT || plant.limits.are_lowest();
+        // A late witness speaks before one that is on time, and then the one with the most requests.
+        let is_awaited = |it: &Stream| {
+            it.before_cuts
+                .is_some_and(|level| now - self.changed < AWAITED.1.max(AWAITED.0 * level))
+        };
+        let awaits_some = plant.witnesses().any(|witness| is_awaited(witness.stream));
+        let ready = plant.witnesses().filter_map(|it| Some((it.pressure(least_span)?, it)));
+        let ready = ready.filter(|(pressure, it)| {
+            *pressure > 1.0 || it.stream.before_cuts.is_some() || !awaits_some
+        });
+        let rank =
+            |(pressure, it): &(f64, Witness)| (*pressure > 1.0, it.stream.window().count() as u64);
+        let Some((pressure, witness)) = ready.max_by_key(rank) else {
+            let stood =
+                now - self.changed > 2.0 * LONGEST_DRAIN.1.max(LONGEST_DRAIN.0 * plant.hold_time());
+            if stood && !plant.witnesses().any(|witness| witness.stream.alarm.is_suspect()) {
+                self.settle(plant);
+            }
+            return;
+        };
+        if pressure <= 1.0 {
+            let from = witness.stream.window_span().start;
+            witness.stream.lower_baseline();
+            witness.stream.reopen_window(now);
+            if plant.witnesses().any(|it| {
+                it.stream.alarm.is_raised_since(from) && it.stream.alarm.last_late().is_some()
+            }) {
+                return;
+            }
+            // Lateness has ended at the present load, which may still be above the limit.
+            for limit in plant.limits.steered_mut().filter(|limit| !limit.is_met()) {
+                limit.set(f64::from(limit.load).min(limit.highest(now)).max(limit.level()), now);
+                limit.slow_down();
+            }
+            return self.settle(plant);
         }
-    }
-
-    /// Latency is on target with `in_flight` running, and the ceiling held nothing back.
-    pub(super) fn stay(&mut self, in_flight: f64) {
-        self.last_good = if self.limit.is_finite() { self.limit } else { in_flight };
-        self.set(self.limit, "underused");
-    }
-
-    /// A probe has ended. `may_climb` says that nothing suggests that the backend is full.
-    pub(super) fn settle(&mut self, limit: f64, last_good: f64, may_climb: bool) {
-        (self.last_good, self.stride) = (last_good, if may_climb { LN_2 } else { USUAL_STRIDE });
-        self.set(limit, "steady");
-    }
-
-    /// Nearly everything fails with `load` running, so there is no goodput to lose by a deep cut.
-    pub(super) fn collapse(&mut self, load: f64) {
-        self.resume_at = self.resume_at.max(self.last_good / 2.0);
-        (self.last_good, self.stride) = (0.0, LN_2);
-        self.set(load / 3.0, "overloaded");
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::near::assert_near;
-
-    #[test]
-    fn a_step_too_far_goes_back_no_further_than_the_last_good_ceiling() {
-        let mut steering = Steering::new(16.0);
-        steering.raise(steering.target(), f64::INFINITY);
-        assert_eq!(steering.ceiling(), 32);
-        steering.lower(5.0);
-        assert_eq!((steering.ceiling(), steering.has_sunk()), (16, false));
-        (0..5).for_each(|_| steering.lower(0.15));
-        assert!(steering.has_sunk());
-    }
-
-    fn steady_at(limit: f64, last_good: f64) -> Steering {
-        let mut steering = Steering::new(0.0);
-        steering.settle(limit, last_good, false);
-        steering
-    }
-
-    /// The logarithm of the ratio by which the ceiling rises.
-    fn rise(steering: &mut Steering, room: f64) -> f64 {
-        let before = steering.limit();
-        steering.raise(room, f64::INFINITY);
-        (steering.limit() / before).ln()
-    }
-
-    #[test]
-    fn steps_up_double_while_there_is_room_and_are_small_near_the_target() {
-        let mut steering = steady_at(70.0, 70.0);
-        assert_near(steering.target().exp(), 1.21);
-        for step in [0.15, 0.3, 0.6, LN_2] {
-            assert_near(rise(&mut steering, 0.15), step);
+        let (window, usual) = (*witness.stream.window(), witness.stream.usual());
+        let (before, is_first) =
+            (witness.stream.before_cuts.unwrap_or(0.0), witness.stream.before_cuts.is_none());
+        if self.is_draining || is_first {
+            witness.stream.before_cuts = Some(before.max(window.level()));
+            witness.stream.reopen_window(now);
+            // Slow requests take long to drain, and meanwhile no more should start.
+            if self.is_draining && kept > JUDGED_AT && window.level() > before {
+                plant.scale(FIRST_CUT);
+                self.phase = Phase::Falling { last_cut, kept: kept * FIRST_CUT };
+            }
+            return;
         }
-        assert_near(rise(&mut steering, 0.09), 0.045);
-        assert_near(rise(&mut steering, 0.095), USUAL_STRIDE);
-
-        let mut small = steady_at(1.0, 1.0);
-        rise(&mut small, 0.3);
-        assert_eq!(small.ceiling(), 2);
-    }
-
-    #[test]
-    fn after_a_cliff_the_ceiling_comes_back_in_small_steps() {
-        for (excess, limit, step) in [(1.0, 100.0, 0.05), (0.1, 100.0 * 0.13_f64.exp(), 0.15)] {
-            let mut steering = steady_at(100.0 * 0.2_f64.exp(), 100.0);
-            steering.lower(excess);
-            assert_near(steering.limit(), limit);
-            assert_near(rise(&mut steering, 0.15), step);
+        if !is_judged && window.level() < PAYS * before {
+            // The backlog is clearing.
+            witness.stream.before_cuts = Some(window.level());
+            return witness.stream.reopen_window(now);
         }
-        assert!(steady_at(10.6, 10.0).is_untried() && !steady_at(10.5, 10.0).is_untried());
-        assert!(steady_at(79.0, 100.0).has_sunk() && !steady_at(80.0, 100.0).has_sunk());
+        let paid = (PAYS * before).max((usual + before) / 2.0);
+        let is_clear = (window.level() / paid).ln().abs() > CLEAR * window.error();
+        if is_judged && !is_clear && !witness.is_comparable() {
+            return;
+        }
+        let has_paid = window.level() <= paid;
+        if is_judged && !has_paid && !window.is_failing() {
+            let is_grave = self.has_demand && window.level() > GRAVE.0 * usual;
+            if !is_grave || now - self.last_paid > GRAVE.2.max(GRAVE.1 * window.level()) {
+                return self.is_futile = true;
+            }
+            if kept < LEAST_UNPAID || plant.limits.steered().all(Limit::is_at_usual) {
+                return plant.witnesses().for_each(|witness| witness.stream.reopen_window(now));
+            }
+        }
+        let cut = DEEPEST_CUT.max(last_cut * last_cut);
+        if is_judged && has_paid {
+            self.last_paid = now;
+            plant.remember_levels();
+            for Witness { stream, .. } in
+                plant.witnesses().filter(|it| it.stream.window().count() > 0.0)
+            {
+                stream.before_cuts = stream.before_cuts.map(|_| stream.window().level());
+            }
+        }
+        plant.scale(cut);
+        plant.limits.steered_mut().for_each(Limit::speed_up);
+        let phase = Phase::Falling {
+            last_cut: cut,
+            kept: if is_judged && has_paid { cut } else { kept * cut },
+        };
+        self.enter(phase, if window.is_failing() { "overloaded" } else { "falling" }, plant);
     }
 
-    #[test]
-    fn after_a_collapse_it_resumes_at_half_the_last_good_ceiling() {
-        let mut steering = steady_at(90.0, 90.0);
-        (0..4).for_each(|_| steering.collapse(steering.limit()));
-        assert_eq!(steering.ceiling(), 1);
-        rise(&mut steering, 1.0);
-        assert_eq!(steering.ceiling(), 45);
+    /// The cuts have not paid, so the latency is the new normal.
+    pub(super) fn give_up(&mut self, plant: &mut Plant) {
+        let now = plant.now;
+        for limit in plant.limits.steered_mut() {
+            limit.set(limit.previous.min(MOST_RESTORED * limit.level().max(1.0)), now);
+            limit.start_afresh();
+        }
+        for Witness { stream, allowance, .. } in plant.witnesses() {
+            let (window, usual) =
+                (*stream.window(), stream.baseline().map_or(0.0, |it| it.level()));
+            if window.count() == 0.0 {
+                if stream.before_cuts.is_some() || stream.present(now) > GRAVE.0 * usual {
+                    stream.relearn(now);
+                }
+            } else if window.level() > usual && !window.is_failing() {
+                let is_mild = self.has_demand && window.level() < MILD.0 * usual;
+                let part = if is_mild { MILD.1 / allowance.exp() } else { 1.0 };
+                stream.accept(part.max(usual / window.level()), now);
+            }
+        }
+        self.dip_rarity = 1.0;
+        self.settle(plant);
+    }
+
+    fn when_dipping(&mut self, began: f64, plant: &mut Plant) {
+        let now = plant.now;
+        if self.has_demand && now - began < REPLICA_SKEW {
+            return plant.witnesses().for_each(|witness| witness.stream.reopen_window(now));
+        }
+        let stood = now - self.changed > LONGEST_DRAIN.1.max(LONGEST_DRAIN.0 * plant.hold_time());
+        if self.is_draining || !(stood || plant.witnesses().any(|witness| witness.is_comparable()))
+        {
+            return;
+        }
+        let mut is_quicker = false;
+        for witness in plant.witnesses().filter(|it| it.stream.window().count() > 0.0) {
+            is_quicker |= witness.is_comparable() && witness.stream.is_much_quicker();
+            witness.stream.refine();
+        }
+        if is_quicker && !plant.limits.are_lowest() {
+            (self.dip_rarity, self.has_evidence) = (1.0, true);
+            return self.dip(DEEPEST_CUT, plant);
+        }
+        self.dip_rarity = RAREST_DIPS.min(2.0 * self.dip_rarity);
+        self.schedule_dip(plant);
+        plant.restore_levels();
+        self.settle(plant);
     }
 }

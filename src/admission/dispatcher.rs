@@ -16,7 +16,7 @@ use super::waiters::Taken;
 use super::{Admission, Permit};
 use crate::name::Name;
 use crate::rejection::{Reason, Rejection, Verdict};
-use crate::scheduler::{BacklogId, CallId, Cursor, NextTurn};
+use crate::scheduler::{Backlog, CallId, Cursor, NextTurn};
 use crate::ticket::{Class, Ticket};
 
 /// Says whose job to claim next, from a backlog that lives in a database or a durable queue.
@@ -68,7 +68,7 @@ struct Members {
 #[derive(Clone)]
 struct Member {
     partition: Arc<Partition>,
-    backlog: BacklogId,
+    backlog: Backlog,
 }
 
 impl Dispatcher {
@@ -116,14 +116,14 @@ impl Shared {
         let ticket = Ticket { exempt: false, ..ticket };
         let Some((partition, None)) = self.admission.route(&ticket) else { return false };
         let backlog = self.backlog_in(&partition);
-        partition.operate(|state, events| state.scheduler.mark_ready(backlog, ticket, events))
+        partition.operate(|state, events| backlog.mark_ready(ticket, &mut state.scheduler, events))
     }
 
     fn is_declared(&self, partition: &Arc<Partition>) -> bool {
         self.admission.shared.routes.table().partitions.iter().any(|it| Arc::ptr_eq(it, partition))
     }
 
-    fn backlog_in(&self, partition: &Arc<Partition>) -> BacklogId {
+    fn backlog_in(&self, partition: &Arc<Partition>) -> Backlog {
         let find = |members: &Members| {
             members
                 .backlogs
@@ -134,7 +134,7 @@ impl Shared {
         if let Some(backlog) = find(&self.state.lock()) {
             return backlog;
         }
-        let backlog = partition.locked(|state, _| state.scheduler.open_backlog());
+        let backlog = partition.locked(|state, _| Backlog::open(&mut state.scheduler));
         let (member, mut members) =
             (Member { partition: partition.clone(), backlog }, self.state.lock());
         if let Some(earlier) = find(&members) {
@@ -155,7 +155,7 @@ impl Member {
     fn take_ready(&self, mut each: impl FnMut(Ticket)) {
         let mut cursor = Cursor::default();
         while let Some(tickets) = self.partition.operate(|state, events| {
-            state.scheduler.take_ready_step(self.backlog, &mut cursor, events)
+            self.backlog.take_ready(&mut cursor, &mut state.scheduler, events)
         }) {
             tickets.into_iter().for_each(&mut each);
         }
@@ -164,14 +164,14 @@ impl Member {
     fn remove_call(&self, call: CallId) {
         let _old = self.partition.operate(|state, events| {
             let waker = state.waiters.take_call(call);
-            state.scheduler.remove_call(call, events);
+            self.backlog.remove_call(call, &mut state.scheduler, events);
             waker
         });
     }
 
     fn close(&self) {
         self.take_ready(drop);
-        self.partition.locked(|state, _| state.scheduler.close_backlog(self.backlog));
+        self.partition.locked(|state, _| self.backlog.close(&mut state.scheduler));
     }
 }
 
@@ -220,9 +220,11 @@ impl Call {
             }
             let Member { partition, backlog } = member;
             let (next, admitted, _old) = partition.operate(|state, events| {
-                let call = *call.get_or_insert_with(|| state.scheduler.add_call(*backlog));
-                let (old, next) =
-                    (state.waiters.take_call(call), state.scheduler.next_turn(call, events));
+                let call = *call.get_or_insert_with(|| backlog.add_call(&mut state.scheduler));
+                let (old, next) = (
+                    state.waiters.take_call(call),
+                    backlog.next_turn(call, &mut state.scheduler, events),
+                );
                 let admitted = match &next {
                     NextTurn::Granted { request, .. } => partition.collect(state, *request, events),
                     NextTurn::Pending => {

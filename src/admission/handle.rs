@@ -3,16 +3,14 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::latency::Timings;
 use super::partition::Partition;
 use super::signal::Signal;
-use crate::adaptive::{Reading, Sample, Samples};
 use crate::decision::Decision;
 use crate::name::Name;
 use crate::policy::{Charge, Fallback};
 use crate::scheduler::{
-    CapShares, Cursor, Occupancy, Peers, RateUse, Scheduler, SpareSlots, TenantReport, Time,
-    WeightFactors,
+    Allocation, Cursor, Occupancy, RateSurvey, RateUse, Samples, Scheduler, SpareSlots,
+    TenantReport, Time, Timings,
 };
 use crate::telemetry::PartitionSeries;
 
@@ -21,10 +19,7 @@ use crate::telemetry::PartitionSeries;
 #[cfg_attr(not(feature = "fleet-no-provider"), allow(dead_code))]
 #[cfg_attr(test, derive(Default))]
 pub(crate) struct Levels {
-    origin: Duration,
-    now: f64,
-    queue_budget: usize,
-    is_observing: bool,
+    pub(crate) now: Time,
     pub(crate) capacity: usize,
     pub(crate) ceiling: usize,
     pub(crate) in_flight: usize,
@@ -38,21 +33,20 @@ pub(crate) struct Levels {
 }
 
 impl Levels {
-    pub(super) fn of(scheduler: &Scheduler, origin: Duration, now: Time) -> Self {
-        let (Occupancy { in_flight, queued }, limits) = (scheduler.occupancy(), scheduler.limits());
+    fn of(scheduler: &mut Scheduler, now: Time) -> Self {
+        let (capacity, fallback) = (scheduler.limits().capacity, scheduler.limits().fallback);
+        let readings = scheduler.readings();
+        let Occupancy { in_flight, queued } = readings.occupancy();
         Self {
-            origin,
-            now: now.since(Time::ZERO).as_secs_f64(),
-            queue_budget: limits.queue_budget,
-            is_observing: limits.observe,
-            capacity: limits.capacity,
-            ceiling: scheduler.ceiling(),
+            now,
+            capacity,
+            ceiling: readings.ceiling(),
             in_flight,
             queued,
-            kept_free: scheduler.kept_free(),
-            is_closed: scheduler.is_closed(),
-            quiet_for: scheduler.quiet_for(),
-            fallback: limits.fallback,
+            kept_free: readings.kept_free(),
+            is_closed: readings.is_closed(),
+            quiet_for: readings.quiet_for(),
+            fallback,
         }
     }
 
@@ -60,12 +54,6 @@ impl Levels {
     #[cfg(feature = "fleet-no-provider")]
     pub(crate) fn has_ended(&self) -> bool {
         self.is_closed && self.in_flight + self.queued == 0
-    }
-
-    pub(crate) fn reading<'a>(&self, samples: &'a [Sample]) -> Reading<'a> {
-        let Self { origin, now, capacity, in_flight, queued, queue_budget, is_observing, .. } =
-            *self;
-        Reading { now, origin, capacity, in_flight, queued, queue_budget, is_observing, samples }
     }
 }
 
@@ -92,7 +80,7 @@ impl PartitionHandle {
     /// Makes it a controller's handle. While there is one, the partition's requests are timed.
     pub(crate) fn into_controller(mut self) -> Self {
         if let Some(partition) = self.partition.upgrade() {
-            partition.locked(|state, _| state.latency.add_controller());
+            partition.locked(|state, _| state.scheduler.timing().add_controller());
         }
         self.is_controller = true;
         self
@@ -103,10 +91,16 @@ impl PartitionHandle {
         let partition = self.partition.upgrade()?;
         let now = partition.time_at(super::sync::now());
         Some(partition.locked(|state, _| {
-            let (scheduler, latency) = (&state.scheduler, &state.latency);
-            let levels = Levels::of(scheduler, latency.origin(), now);
-            (levels, latency.timings(), latency.samples_since(earlier))
+            let (timings, samples) = state.scheduler.timing().read(earlier);
+            (Levels::of(&mut state.scheduler, now), timings, samples)
         }))
+    }
+
+    pub(crate) fn timings(&self) -> Timings {
+        let partition = self.partition.upgrade();
+        partition
+            .map(|it| it.locked(|state, _| state.scheduler.timing().timings()))
+            .unwrap_or_default()
     }
 
     /// Shows a decision in the snapshot and the metrics.
@@ -121,14 +115,17 @@ impl PartitionHandle {
 #[cfg_attr(not(feature = "fleet-no-provider"), allow(dead_code))]
 impl PartitionHandle {
     pub(crate) fn levels(&self) -> Option<Levels> {
-        self.read(Timings::default()).map(|(levels, ..)| levels)
+        let partition = self.partition.upgrade()?;
+        let now = partition.time_at(super::sync::now());
+        Some(partition.locked(|state, _| Levels::of(&mut state.scheduler, now)))
     }
 
     /// The tenants with a request in flight or queued, or shed since the last call.
     pub(crate) fn busy_tenants(&self) -> Option<Vec<TenantReport>> {
         let (partition, mut cursor) = (self.partition.upgrade()?, Cursor::default());
-        let mut shed = partition.operate(|state, _| state.scheduler.take_shed());
-        let step = || partition.locked(|state, _| state.scheduler.report_step(&mut cursor, false));
+        let mut shed = partition.operate(|state, _| state.scheduler.readings().take_shed());
+        let step =
+            || partition.locked(|state, _| state.scheduler.readings().tenants(&mut cursor, false));
         let mut tenants: Vec<_> = std::iter::from_fn(step).flatten().collect();
         for tenant in &mut tenants {
             if let Some(report) = shed.remove(&tenant.name).filter(|_| tenant.queued == 0) {
@@ -143,7 +140,8 @@ impl PartitionHandle {
 
     pub(crate) fn totals(&self, ceiling: usize) -> Option<Totals> {
         Some(self.partition.upgrade()?.locked(|state, _| {
-            let (limits, charge) = (state.scheduler.limits(), state.scheduler.rules().charge);
+            let (charge, limits) =
+                (state.scheduler.readings().rules().charge, state.scheduler.limits());
             Totals {
                 spare: SpareSlots::of(limits, ceiling),
                 promotion_share: limits.promotion_share,
@@ -157,50 +155,21 @@ impl PartitionHandle {
         self.partition.upgrade().map(|partition| partition.shortage.clone())
     }
 
-    pub(crate) fn set_shares(&self, weights: &WeightFactors, caps: &CapShares) {
+    pub(crate) fn apply(&self, allocation: Allocation) {
         if let Some(partition) = self.partition.upgrade() {
-            partition.operate(|state, events| state.scheduler.set_weight_factors(weights, events));
-            partition.operate(|state, events| state.scheduler.set_cap_shares(caps, events));
-        }
-    }
-
-    /// The spare slots apply with the next ceiling.
-    pub(crate) fn set_peers(&self, peers: Option<Peers>, spare: Option<SpareSlots>) {
-        if let Some(partition) = self.partition.upgrade() {
-            partition.locked(|state, _| {
-                state.scheduler.set_peers(peers);
-                state.scheduler.set_spare_share(spare);
-            });
+            partition.operate(|state, events| allocation.apply(&mut state.scheduler, events));
         }
     }
 
     /// The use of the partition's rates, under no name, and of the tenants' that most need an exchange.
     pub(crate) fn take_rate_use(&self, most_tenants: usize) -> Vec<(Option<Name>, RateUse)> {
-        let (Some(partition), mut cursor) = (self.partition.upgrade(), Cursor::default()) else {
+        let (Some(partition), mut survey) = (self.partition.upgrade(), RateSurvey::default())
+        else {
             return Vec::new();
         };
-        let step = || partition.locked(|state, _| state.scheduler.rate_urgency_step(&mut cursor));
-        let mut tenants: Vec<_> = std::iter::from_fn(step).flatten().collect();
-        tenants.sort_by(|(_, a), (_, b)| b.total_cmp(a));
-        let owners =
-            tenants.into_iter().take(most_tenants).map(|(name, _)| Some(name)).chain([None]);
-        partition.operate(|state, _| {
-            let take = |owner: Option<Name>| {
-                state.scheduler.take_rate_use(owner.as_ref()).map(|used| (owner, used))
-            };
-            owners.filter_map(take).collect()
-        })
-    }
-
-    pub(crate) fn learn_rate_use(&self, answers: &[(Option<Name>, RateUse)]) {
-        if let Some(partition) = self.partition.upgrade().filter(|_| !answers.is_empty()) {
-            partition.operate(|state, events| {
-                answers.iter().for_each(|(owner, answer)| {
-                    state.scheduler.learn_rate_use(owner.as_ref(), answer)
-                });
-                state.scheduler.resume(events);
-            });
-        }
+        while partition.locked(|state, _| survey.step(&mut state.scheduler)) {}
+        survey.keep(most_tenants);
+        partition.operate(|state, _| survey.take(&mut state.scheduler))
     }
 
     /// Registers further series under the partition's labels.
@@ -216,7 +185,7 @@ impl Drop for PartitionHandle {
     fn drop(&mut self) {
         if let Some(partition) = self.partition.upgrade().filter(|_| self.is_controller) {
             partition.locked(|state, _| {
-                state.latency.remove_controller();
+                state.scheduler.timing().remove_controller();
                 state.decision = None;
             });
         }

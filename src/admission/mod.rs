@@ -2,11 +2,9 @@
 
 mod acquire;
 mod blocking;
-mod ceiling;
 mod dispatcher;
 mod feed;
 mod handle;
-mod latency;
 mod partition;
 mod permit;
 #[cfg(test)]
@@ -37,7 +35,6 @@ pub(crate) use self::blocking::Prelude;
 pub use self::dispatcher::Dispatcher;
 use self::feed::{Feed, Watcher};
 pub(crate) use self::handle::{Levels, PartitionHandle};
-pub(crate) use self::latency::Timings;
 use self::partition::Partition;
 pub use self::permit::{Meter, Permit, SlotGuard};
 use self::registry::Registry;
@@ -56,7 +53,7 @@ use crate::name::Name;
 use crate::policy::{Override, Policy, PolicyError, Rules};
 use crate::rejection::{Reason, Rejection, Verdict};
 use crate::revision::CapacityRevision;
-use crate::scheduler::{Claim, Event, Kind, Labels};
+use crate::scheduler::{Held, Kind, Labels, Patience};
 use crate::telemetry::log;
 use crate::ticket::{Class, Ticket};
 
@@ -88,8 +85,8 @@ struct Shared {
 }
 
 impl Admission {
-    /// An admission that needs no numbers. Apart from brief probes, it limits nothing while the service
-    /// is healthy. Under overload it finds the ceiling with the best goodput, and shares that fairly. It
+    /// An admission that needs no numbers. It limits nothing while the service is healthy. Under overload
+    /// it limits the routes that cause it, finds how much they can have, and shares that fairly. It
     /// needs no runtime yet, and there is no task to spawn. To add tiers or other settings, start from
     /// [`Policy::auto`].
     ///
@@ -185,7 +182,7 @@ impl Admission {
             return Err(*partition.refuse(&ticket, reason));
         }
         let outcome = partition.operate(|state, events| {
-            let request = state.scheduler.try_start(&ticket, events)?;
+            let request = state.scheduler.arrive(&ticket, Patience::NowOrNever, events)?;
             Ok((request, partition.collect(state, request, events)))
         });
         match outcome {
@@ -238,6 +235,16 @@ impl Admission {
         Some((partition, refused.then_some(Reason::UnknownPartition)))
     }
 
+    /// The key of the request's route, unless no partition tells routes apart.
+    #[cfg(feature = "http")]
+    pub(crate) fn find_route(
+        &self,
+        target: crate::route::Target,
+        tenant: &Name,
+    ) -> Option<std::num::NonZeroU64> {
+        self.shared.registry.finder.find(target, tenant)
+    }
+
     /// Rejects a request that has no ticket.
     #[inline]
     pub(crate) fn refuse(&self) -> Pending {
@@ -254,11 +261,9 @@ impl Admission {
         let kind = if observe {
             Kind::Observed { blocked: true }
         } else {
-            Kind::Rejected { from: Claim::Nothing, reason: Reason::Refused }
+            Kind::Rejected { from: Held::Nothing, reason: Reason::Refused }
         };
-        partition
-            .series
-            .record(&Event { kind, labels: Labels::unnamed(Class::Default), wake: None }, None);
+        partition.series.record(&Labels::unnamed(Class::Default).event(kind), None);
         if observe {
             partition.series.count_exempt();
             return None;
@@ -353,13 +358,14 @@ impl Admission {
     #[cfg(feature = "http")]
     pub(crate) fn quotas(&self, rejection: &Rejection) -> Vec<crate::scheduler::Quota> {
         let (partition, _) = self.shared.routes.find(Some(&rejection.partition));
-        partition.operate(|state, _| state.scheduler.quotas_of_tenant(&rejection.tenant))
+        partition.operate(|state, _| state.scheduler.readings().quotas(&rejection.tenant))
     }
 
     /// The slots in flight and the requests waiting, in the declared partitions.
     pub(crate) fn demand(&self) -> usize {
-        let of =
-            |partition: &Arc<Partition>| partition.locked(|state, _| state.scheduler.occupancy());
+        let of = |partition: &Arc<Partition>| {
+            partition.locked(|state, _| state.scheduler.readings().occupancy())
+        };
         self.shared
             .routes
             .table()

@@ -20,12 +20,14 @@ use super::sync::{self, Mutex, MutexGuard};
 use super::timer::Timed;
 use super::waiters::{DrainKey, Taken};
 use crate::adaptive::Ending;
+use crate::episode::Episode;
 use crate::name::Name;
 use crate::policy::{Limits, Rules};
 use crate::rejection::{Reason, Rejection, Verdict};
+use crate::route::RouteFinder;
 use crate::scheduler::{
-    Admitted, CeilingChange, Dismissal, Events, Holder, Occupancy, Outcome, RequestId, RequestRef,
-    Scheduler, Time,
+    Admitted, Chore, Dismissal, EpisodeReport, Events, Holder, Notice, Occupancy, Outcome,
+    Patience, RequestId, RequestRef, Scheduler, Time,
 };
 use crate::telemetry::{PartitionSeries, log};
 use crate::ticket::Ticket;
@@ -36,6 +38,7 @@ pub(super) struct Partition {
     pub(super) blocking: BlockingDetector,
     /// It is raised when a request waits or is shed, and on closing.
     pub(super) shortage: Arc<Signal>,
+    pub(super) finder: Arc<RouteFinder>,
     /// The instant that is `Time::ZERO`.
     origin: Instant,
     state: Mutex<State>,
@@ -59,18 +62,20 @@ impl Partition {
         name: &Name,
         rules: &Arc<Rules>,
         limits: &Limits,
+        finder: Arc<RouteFinder>,
         watcher: Option<Arc<Watcher>>,
     ) -> Arc<Self> {
         let seed = RandomState::new().hash_one(());
         let (scheduler, origin) =
             (Scheduler::new(rules.clone(), limits.clone(), seed), sync::now());
-        let state = State::new(scheduler, sync::wall_clock(origin));
+        let state = State::new(scheduler);
         Arc::new_cyclic(|this| Self {
             name: Arc::new(name.clone()),
             series: PartitionSeries::new(rules, name),
             origin,
             blocking: BlockingDetector::new(limits.yield_before_call),
             shortage: Arc::default(),
+            finder,
             state: Mutex::new(state),
             has_had_idle_timeout: AtomicBool::new(limits.has_idle_timeout()),
             this: this.clone(),
@@ -86,6 +91,10 @@ impl Partition {
     #[inline]
     pub(super) fn time_at(&self, instant: Instant) -> Time {
         Time::ZERO.plus(instant.saturating_duration_since(self.origin))
+    }
+
+    pub(super) fn describe(&self, report: &EpisodeReport) -> Episode {
+        Episode::new(report, self.now(), &self.finder)
     }
 
     // The lock.
@@ -104,7 +113,7 @@ impl Partition {
     pub(super) fn operate<R>(&self, operation: impl FnOnce(&mut State, &mut Events) -> R) -> R {
         let now = self.now();
         self.locked(|state, events| {
-            state.tick(now, events);
+            state.scheduler.tick(now, events);
             operation(state, events)
         })
     }
@@ -125,7 +134,7 @@ impl Partition {
     fn unlock(&self, mut state: MutexGuard<'_, State>, events: &Events) {
         state.scheduler.trim();
         let is_ordinary = !state.waiters.is_drain_awaited()
-            && !state.timers.would_miss(state.next_deadline())
+            && !state.timers.would_miss(state.scheduler.next_deadline())
             && state.relabelled.is_none();
         let Some(few) = events.as_few().filter(|_| is_ordinary) else {
             return self.unlock_fully(state, events);
@@ -145,23 +154,32 @@ impl Partition {
         // The first is kept apart, so that an operation that wakes one request allocates nothing.
         let (first, mut others) = (requests.next(), requests.collect::<Vec<_>>());
         others.extend(events.woken_calls().map(|call| waiters.take_call(call)));
-        if waiters.is_drain_awaited() {
-            // A grant that nobody collects must not keep the partition from draining.
-            scheduler.enter_deferred();
-            if scheduler.occupancy() == Occupancy::default() {
-                others.extend(waiters.take_draining());
-            }
+        if waiters.is_drain_awaited() && scheduler.readings().occupancy() == Occupancy::default() {
+            others.extend(waiters.take_draining());
         }
-        let deadline = state.next_deadline();
+        let (capacity, ceiling) = (scheduler.limits().capacity, scheduler.readings().ceiling());
+        let deadline = state.scheduler.next_deadline();
         let (arms, relabelled) = (state.timers.arm(deadline), state.relabelled.clone());
         drop(state);
 
         events.iter().for_each(|event| self.series.record(event, relabelled.as_deref()));
-        events.warnings().for_each(|warning| log::warning(&self.name, warning));
-        if let Some(CeilingChange { decision, capacity, ceiling }) = events.ceiling_change() {
-            self.series.record_decision(decision);
-            self.series.set_ceiling(capacity, ceiling);
-            log::ceiling_changed(&self.name, ceiling);
+        for notice in events.notices() {
+            match notice {
+                Notice::Ceiling { decision, is_new } => {
+                    self.series.set_ceiling(capacity, ceiling);
+                    if *is_new {
+                        self.series.record_decision(*decision);
+                        log::ceiling_changed(&self.name, ceiling);
+                    }
+                }
+                Notice::Episode(report) => {
+                    let episode = self.describe(report);
+                    self.series.record_episode(episode.is_ongoing(), episode.is_enforced());
+                    log::episode(&self.name, &episode);
+                }
+                Notice::UnknownTier(tier) => log::unknown_tier(&self.name, tier),
+                Notice::CaseMismatch { named, seen } => log::case_mismatch(&self.name, named, seen),
+            }
         }
         first.into_iter().chain(others).for_each(Taken::wake);
         arms.into_iter().for_each(|arm| arm.finish(&self.this));
@@ -171,7 +189,7 @@ impl Partition {
 
     #[inline(never)]
     pub(super) fn arrive(&self, ticket: &Ticket) -> Result<RequestRef, Verdict> {
-        self.operate(|state, events| state.scheduler.arrive(ticket, events))
+        self.operate(|state, events| state.scheduler.arrive(ticket, Patience::Waits, events))
     }
 
     pub(super) fn refuse(&self, ticket: &Ticket, reason: Reason) -> Box<Rejection> {
@@ -207,11 +225,8 @@ impl Partition {
         request: RequestRef,
         events: &mut Events,
     ) -> Option<Admitted> {
-        let admitted @ Admitted { waited, event, .. } = state.scheduler.collect(request.id)?;
+        let admitted @ Admitted { event, .. } = state.scheduler.collect(request.id)?;
         events.push(event.kind, event.labels);
-        if state.latency.is_on() {
-            state.latency.start(request.id, state.scheduler.grant_of(request.id, waited.seconds()));
-        }
         Some(admitted)
     }
 
@@ -290,14 +305,15 @@ impl Partition {
     #[inline(never)]
     pub(super) fn release(&self, id: RequestId, Release { holder, outcome, ending }: Release) {
         let _old = self.operate(|state, events| {
-            if let Some(ending) = ending {
-                state.end_latency(id, ending);
-            }
             let State { scheduler, waiters, .. } = state;
-            if outcome != Outcome::Unsettled {
-                scheduler.conclude(id, outcome, events);
+            let mut request = scheduler.running(id);
+            if let Some(ending) = ending {
+                request.end_latency(ending);
             }
-            scheduler.release(id, holder, events);
+            if outcome != Outcome::Unsettled {
+                request.conclude(outcome, events);
+            }
+            request.release(holder, events);
             (holder == Holder::Permit).then(|| waiters.take(id))
         });
     }
@@ -311,18 +327,18 @@ impl Partition {
     /// Notes that the response has begun or gone on. Returns whether the request still has its slot.
     pub(super) fn progress(&self, id: RequestId, ends_latency: bool) -> bool {
         self.locked(|state, events| {
-            let is_timed = ends_latency && state.latency.is_timing(id);
+            let is_timed = ends_latency && state.scheduler.running(id).is_timed();
             let can_go_idle = state.scheduler.limits().has_idle_timeout();
             if is_timed || can_go_idle {
-                state.tick(self.now(), events);
+                state.scheduler.tick(self.now(), events);
             }
             if is_timed {
-                state.end_latency(id, Ending::Responded);
+                state.scheduler.running(id).end_latency(Ending::Responded);
             }
             if can_go_idle && !state.timers.are_running() {
                 state.timers.add_current_runtime();
             }
-            state.scheduler.progress(id)
+            state.scheduler.running(id).progress()
         })
     }
 
@@ -350,32 +366,33 @@ impl Partition {
         self.has_had_idle_timeout.fetch_or(limits.has_idle_timeout(), Relaxed);
         self.blocking.switch(limits.yield_before_call);
         let relabelled = self.series.relabel(rules).map(Arc::new);
-        let (_old_series, (_old_rules, mut progress)) = self.locked(|state, _| {
+        let (_old_series, (mut chore, _old_rules)) = self.locked(|state, _| {
             if limits.has_idle_timeout() {
                 state.timers.add_current_runtime();
             }
             let old_series = std::mem::replace(&mut state.relabelled, relabelled);
-            let old_rules = state.scheduler.reconfigure(rules.clone(), limits.clone(), self.now());
-            state.follow_policy();
-            (old_series, old_rules)
+            (
+                old_series,
+                Chore::reconfigure(&mut state.scheduler, rules.clone(), limits.clone(), self.now()),
+            )
         });
-        self.in_steps(|scheduler, events| scheduler.reconfigure_step(&mut progress, events));
+        self.in_steps(|scheduler, events| chore.step(scheduler, events));
     }
 
     /// Registers every series again, and sets the gauges. Callers hold the registry's feed.
     pub(super) fn refresh_metrics(&self) {
         self.series.register_again();
-        let rules = self.locked(|state, _| state.scheduler.rules().clone());
+        let rules = self.locked(|state, _| state.scheduler.readings().rules().clone());
         let relabelled = self.series.relabel(&rules).map(Arc::new);
         let (_old, following, classes, capacity, ceiling) = self.operate(|state, _| {
             let (old, scheduler) =
-                (std::mem::replace(&mut state.relabelled, relabelled), &state.scheduler);
+                (std::mem::replace(&mut state.relabelled, relabelled), &mut state.scheduler);
             (
                 old,
                 state.following,
-                scheduler.classes(),
+                scheduler.readings().classes(),
                 scheduler.limits().capacity,
-                scheduler.ceiling(),
+                scheduler.readings().ceiling(),
             )
         });
         self.series.set_occupancy(classes);
@@ -387,11 +404,17 @@ impl Partition {
     pub(super) fn follow(&self, feed: Option<&Feed>) {
         let now = sync::now();
         let (before, after, capacity, old_ceiling, ceiling) = self.operate(|state, events| {
-            let (before, old_ceiling) = (state.following, state.scheduler.ceiling());
+            let (before, old_ceiling) = (state.following, state.scheduler.readings().ceiling());
             state.following = before.update(feed, &self.name, now);
-            state.apply_ceilings(events);
-            let (scheduler, after) = (&state.scheduler, state.following);
-            (before, after, scheduler.limits().capacity, old_ceiling, scheduler.ceiling())
+            let (scheduler, after) = (&mut state.scheduler, state.following);
+            scheduler.set_ceiling(after.ceiling(scheduler.limits().fallback), events);
+            (
+                before,
+                after,
+                scheduler.limits().capacity,
+                old_ceiling,
+                scheduler.readings().ceiling(),
+            )
         });
         self.catch_up();
         self.series.set_ceiling(capacity, ceiling);
@@ -402,8 +425,7 @@ impl Partition {
     }
 
     pub(super) fn is_drained(&self) -> bool {
-        self.locked(|state, _| state.scheduler.enter_deferred());
-        self.operate(|state, _| state.scheduler.occupancy() == Occupancy::default())
+        self.operate(|state, _| state.scheduler.readings().occupancy() == Occupancy::default())
     }
 
     /// Completes once the partition has been empty at some moment.
@@ -441,7 +463,7 @@ impl Drop for AwaitingDrain<'_> {
 impl Timed for Partition {
     fn on_timer(&self, runtime: runtime::Id, waker: &Waker) -> Option<Instant> {
         let (wake_at, _old) = self.operate(|state, _| {
-            let deadline = state.next_deadline();
+            let deadline = state.scheduler.next_deadline();
             let wake_at = self.origin.checked_add(deadline.since(Time::ZERO));
             let wake_at = wake_at.filter(|_| deadline != Time::NEVER);
             (wake_at, state.timers.reschedule(runtime, deadline, waker))

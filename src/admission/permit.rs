@@ -8,10 +8,9 @@ use std::time::Duration;
 use super::blocking::Prelude;
 use super::partition::Partition;
 use super::request::{Phase, Progress, RequestHandle};
-use super::state::State;
 use crate::adaptive::Ending;
 use crate::rejection::Rejection;
-use crate::scheduler::{Admitted, Events, Outcome, RequestId, RequestRef, Scope, Wait};
+use crate::scheduler::{Admitted, Events, Outcome, RequestRef, Running, Upstream, Wait};
 use crate::ticket::Class;
 
 /// The right to run one request. Dropping it frees the slot.
@@ -196,11 +195,7 @@ impl Permit {
     /// Ends the latency as a response's status says. The default rule applies only under `adaptive`.
     #[cfg(feature = "http")]
     pub(crate) fn classify(&self, ending: Ending, is_default_rule: bool) {
-        self.meter().report(|state, id, _| {
-            if state.scheduler.limits().adaptive || !is_default_rule {
-                state.end_latency(id, ending);
-            }
-        });
+        self.meter().report(|mut request, _| request.classify(ending, is_default_rule));
     }
 
     /// Frees the slot after an answer.
@@ -257,21 +252,19 @@ impl Meter {
     /// Adds to the cost so far. Under [`Charge::Cost`](crate::Charge::Cost) it counts at once,
     /// so a long stream weighs on its tenant while it runs.
     pub fn add(&self, cost: u64) {
-        self.report(|state, id, _| state.scheduler.meter(id, cost));
+        self.report(|mut request, _| request.meter(cost));
     }
 
     /// As [`Permit::settle`], but the slot stays held. `cost` is the total, metered cost included.
     pub fn settle(&self, cost: u64) {
-        self.report(|state, id, events| {
-            state.scheduler.conclude_early(id, Outcome::Settled(cost), events)
-        });
+        self.report(|mut request, events| request.conclude_early(Outcome::Settled(cost), events));
     }
 
     /// As [`Permit::refund`], but the slot stays held.
     pub fn refund(&self) {
-        self.report(|state, id, events| {
-            state.end_latency(id, Ending::Void);
-            state.scheduler.conclude_early(id, Outcome::Refunded, events);
+        self.report(|mut request, events| {
+            request.end_latency(Ending::Void);
+            request.conclude_early(Outcome::Refunded, events);
         });
     }
 
@@ -281,7 +274,7 @@ impl Meter {
     /// Call it before the response's first frame,
     /// and before any refund; and only for faults that a tenant cannot cause on purpose.
     pub fn overloaded(&self) {
-        self.report(|state, id, _| state.end_latency(id, Ending::Overloaded));
+        self.report(|mut request, _| request.end_latency(Ending::Overloaded));
     }
 
     /// Says that an upstream refused this request for its rate. The request is refunded.
@@ -290,28 +283,24 @@ impl Meter {
     /// [`adaptive`](crate::PolicyBuilder::adaptive) it also learns the upstream's pace, with or without a pause.
     /// Call it before the response's first frame, and only for refusals that concern all tenants.
     pub fn rate_limited(&self, pause: Option<Duration>) {
-        self.report_refusal(Scope::Partition, pause);
+        self.report_refusal(Upstream::Shared, pause);
     }
 
     /// As [`rate_limited`](Self::rate_limited), for an upstream with a key for each tenant. Only this
     /// request's tenant is paused, and no pace is learned.
     pub fn tenant_rate_limited(&self, pause: Option<Duration>) {
-        self.report_refusal(Scope::Tenant, pause);
+        self.report_refusal(Upstream::PerTenant, pause);
     }
 
-    pub(crate) fn report_refusal(&self, scope: Scope, pause: Option<Duration>) {
-        self.report(|state, id, events| {
-            let grant = state.latency.grant(id);
-            state.end_latency(id, Ending::Void);
-            state.scheduler.rate_limited(id, scope, pause, grant, events);
-        });
+    pub(crate) fn report_refusal(&self, upstream: Upstream, pause: Option<Duration>) {
+        self.report(|mut request, events| request.rate_limited(upstream, pause, events));
     }
 
     /// The state of its tenant's rates.
     #[cfg(feature = "http")]
     pub(crate) fn quotas(&self) -> Vec<crate::scheduler::Quota> {
         let mut quotas = Vec::new();
-        self.report(|state, id, _| quotas = state.scheduler.quotas_of_request(id));
+        self.report(|request, _| quotas = request.quotas());
         quotas
     }
 
@@ -333,17 +322,17 @@ impl Meter {
         let (partition, request) = self.target.as_ref()?;
         let (partition, request) = (partition.upgrade()?, *request);
         let held = partition.locked(|state, _| {
-            state.scheduler.resolve(request).is_some_and(|id| state.scheduler.add_guard(id))
+            state.scheduler.resolve(request).is_some_and(|mut request| request.add_guard())
         });
         held.then(|| SlotGuard { _handle: RequestHandle::new(partition, request, Phase::Guarded) })
     }
 
-    fn report(&self, report: impl FnOnce(&mut State, RequestId, &mut Events)) {
+    fn report(&self, report: impl FnOnce(Running, &mut Events)) {
         let Some((partition, request)) = &self.target else { return };
         let Some(partition) = partition.upgrade() else { return };
         partition.operate(|state, events| {
-            if let Some(id) = state.scheduler.resolve(*request) {
-                report(state, id, events);
+            if let Some(request) = state.scheduler.resolve(*request) {
+                report(request, events);
             }
         });
     }

@@ -43,7 +43,12 @@ fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> thread
 
 /// In flight and queued. The snapshot would take the lock too often to explore.
 fn counts(admission: &Admission) -> (usize, usize) {
-    let classes = admission.shared.routes.find(None).0.locked(|state, _| state.scheduler.classes());
+    let classes = admission
+        .shared
+        .routes
+        .find(None)
+        .0
+        .locked(|state, _| state.scheduler.readings().classes());
     (
         classes.0.iter().map(|class| class.in_flight).sum(),
         classes.0.iter().map(|class| class.queued).sum(),
@@ -267,10 +272,8 @@ fn a_larger_share_of_a_cap_against_acquire() {
         let handle = super::PartitionHandle::new(&admission.shared.routes.find(None).0);
         let share = move |slots| {
             let tenants = [(crate::name::Name::new("acme"), slots)].into_iter().collect();
-            handle.set_shares(
-                &Default::default(),
-                &crate::scheduler::CapShares { tenants, peers: 1 },
-            );
+            let caps = crate::scheduler::CapShares { tenants, peers: 1 };
+            handle.apply(crate::scheduler::Allocation { caps, ..Default::default() });
         };
         share(0);
         let fleet = spawn(move || share(1));

@@ -10,12 +10,14 @@ use super::sync::{self, Mutex};
 use crate::name::{Name, NameMap};
 use crate::policy::{Override, Rules};
 use crate::rejection::Reason;
-use crate::scheduler::{Cursor, Throttle, Time};
+use crate::route::RouteFinder;
+use crate::scheduler::{Chore, Throttle, Time};
 
 pub(super) struct Registry {
     /// This lock also serialises revisions, overrides and changes of policy. No request takes it.
     feed: Mutex<Option<Feed>>,
     members: Mutex<Members>,
+    pub(super) finder: Arc<RouteFinder>,
 }
 
 #[derive(Default)]
@@ -46,7 +48,11 @@ pub(crate) struct OverrideInForce {
 
 impl Registry {
     pub(super) fn new(feed: Option<Feed>) -> Self {
-        Self { feed: Mutex::new(feed), members: Mutex::new(Members::default()) }
+        Self {
+            feed: Mutex::new(feed),
+            members: Mutex::new(Members::default()),
+            finder: Arc::default(),
+        }
     }
 
     pub(super) fn partitions(&self) -> Vec<Arc<Partition>> {
@@ -70,13 +76,20 @@ impl Registry {
     ) -> R {
         let feed = self.feed.lock();
         let existing = self.partitions();
+        self.finder.switch(rules.partitions.iter().any(|(_, limits)| limits.has_routes()));
         let declared = rules.partitions.iter().map(|(name, limits)| {
             let partition = match existing.iter().find(|partition| *partition.name == *name) {
                 Some(partition) => {
                     partition.reconfigure(rules, limits);
                     partition.clone()
                 }
-                None => self.add(Partition::new(name, rules, limits, watcher.cloned())),
+                None => self.add(Partition::new(
+                    name,
+                    rules,
+                    limits,
+                    self.finder.clone(),
+                    watcher.cloned(),
+                )),
             };
             partition.follow(feed.as_ref());
             partition
@@ -144,8 +157,8 @@ impl Registry {
 }
 
 fn close(partition: &Partition) {
-    let mut cursor = Cursor::default();
-    partition.in_steps(|scheduler, events| scheduler.close_step(&mut cursor, events));
+    let mut chore = Chore::close();
+    partition.in_steps(|scheduler, events| chore.step(scheduler, events));
     partition.shortage.raise();
 }
 
@@ -159,10 +172,9 @@ fn apply_override(partition: &Partition, tenant: &Name, in_force: Option<Overrid
     let eviction = in_force.filter(|in_force| in_force.order.evict_queued).map(|in_force| {
         if in_force.order.max_in_flight == 0 { Reason::Blocked } else { Reason::Displaced }
     });
-    let mut left = None;
+    let mut chore = None;
     partition.in_steps(|scheduler, events| {
-        let left = left.get_or_insert_with(|| scheduler.set_override(tenant, throttle, events));
-        eviction.is_some_and(|reason| scheduler.evict_step(tenant, reason, left, events))
-            || scheduler.resume(events)
+        let begin = || Chore::set_override(scheduler, tenant, throttle, eviction, events);
+        chore.get_or_insert_with(begin).step(scheduler, events)
     });
 }

@@ -6,7 +6,6 @@ use loom::sync as primitives;
 use std::sync as primitives;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{PoisonError, TryLockError};
-use std::time::{Duration, Instant, SystemTime};
 
 pub(super) use primitives::MutexGuard;
 
@@ -79,12 +78,3 @@ pub(super) fn now() -> tokio::time::Instant {
 
 #[cfg(test)]
 pub(super) use super::races::now;
-
-/// The time since the Unix epoch at `instant`, in whole milliseconds. On tokio's paused clock it
-/// includes the time that has been skipped.
-pub(super) fn wall_clock(instant: tokio::time::Instant) -> Duration {
-    let (wall, real) = (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), Instant::now());
-    let (ahead, behind) =
-        (instant.into_std().duration_since(real), real.duration_since(instant.into_std()));
-    Duration::from_millis((wall + ahead).saturating_sub(behind).as_millis() as u64)
-}

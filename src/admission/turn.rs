@@ -7,7 +7,6 @@ use super::Permit;
 use super::dispatcher::Shared;
 use super::partition::Partition;
 use super::request::Phase;
-use crate::adaptive::Ending;
 use crate::scheduler::{ClaimRef, ClaimResult};
 use crate::ticket::Ticket;
 
@@ -74,8 +73,7 @@ impl Drop for Turn {
             handle.request.id
         });
         self.partition.operate(|state, events| {
-            request.into_iter().for_each(|id| state.end_latency(id, Ending::Void));
-            state.scheduler.end_claim(self.claim, self.result, request, events);
+            self.claim.end(self.result, request, &mut state.scheduler, events);
         });
     }
 }

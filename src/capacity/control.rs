@@ -10,10 +10,11 @@ use tokio::sync::watch;
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::{Controller, Observation};
-use crate::admission::{Admission, PartitionHandle, Timings};
+use crate::admission::{Admission, PartitionHandle};
 use crate::decision::Decision;
 use crate::policy::PolicyError;
 use crate::revision::CapacityRevision;
+use crate::scheduler::Timings;
 
 const LEAST_INTERVAL: Duration = Duration::from_millis(1);
 /// An unchanged decision is published again this often, so that it does not lapse.
@@ -40,8 +41,7 @@ impl Admission {
     ) -> Result<ControlLoop<C>, PolicyError> {
         let partition = partition.as_ref().to_owned();
         let handle = self.handle(&partition)?.into_controller();
-        let timings =
-            handle.read(Timings::default()).map(|(_, timings, _)| timings).unwrap_or_default();
+        let timings = handle.timings();
         let mut stepper = Stepper {
             partition,
             controller,

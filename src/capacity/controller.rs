@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::adaptive::Samples;
-use crate::admission::{Levels, Timings};
+use crate::admission::Levels;
 use crate::decision::Decision;
+use crate::scheduler::{Samples, Timings};
 
 /// Decides one partition's ceiling, a step at a time. [`Admission::control`](crate::Admission::control)
 /// runs it.

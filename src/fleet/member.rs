@@ -17,7 +17,7 @@ use crate::admission::{Levels, PartitionHandle};
 use crate::name::NameMap;
 use crate::policy::{Fallback, PolicyError};
 use crate::revision::CapacityRevision;
-use crate::scheduler::{CapShares, Peers, SpareSlots, TenantReport, WeightFactors};
+use crate::scheduler::{Allocation, Peers, SpareSlots, TenantReport};
 use crate::telemetry::fleet::FleetSeries;
 use crate::ticket::PerClass;
 
@@ -68,7 +68,8 @@ impl Member {
             let allowed = "a number: this replica's share while the fleet's server is out of reach";
             return Err(PolicyError::new(field, "not a number", allowed));
         };
-        handle.set_peers(Some(Peers { count: 0, interval: fleet.tick }), None);
+        let peers = Some(Peers { count: 0, interval: fleet.tick });
+        handle.apply(Allocation { peers, ..Allocation::default() });
         let mut member = Self {
             id: random_id(),
             tick: fleet.tick,
@@ -213,10 +214,15 @@ impl Member {
         buckets.zip(&lease.missing).for_each(|(bucket, micros)| bucket.missing = micros / 1e6);
 
         let peers = Peers { count: lease.replicas.saturating_sub(1), interval: self.tick };
-        self.handle.set_peers(Some(peers), Some(lease.spare));
+        let (weights, rates) = (self.split.factors.clone(), report.rates);
+        self.handle.apply(Allocation {
+            peers: Some(peers),
+            spare: Some(lease.spare),
+            weights,
+            caps,
+            rates,
+        });
         self.publish(lease.slots, started);
-        self.handle.set_shares(&self.split.factors, &caps);
-        self.handle.learn_rate_use(&report.rates);
     }
 
     /// Caps and rates count in this replica alone, and it keeps its part of the spare slots.
@@ -229,9 +235,9 @@ impl Member {
             headroom: part(whole.headroom),
             reserved: PerClass(whole.reserved.0.map(part)),
         };
-        self.handle.set_peers(Some(Peers { count: 0, interval: self.tick }), Some(spare));
+        let peers = Some(Peers { count: 0, interval: self.tick });
+        self.handle.apply(Allocation { peers, spare: Some(spare), ..Allocation::default() });
         self.publish(self.fallback, started);
-        self.handle.set_shares(&WeightFactors::default(), &CapShares::default());
     }
 
     /// It counts from before the report was sent, so it ends here before it does on the server.
@@ -250,7 +256,6 @@ fn stated_fallback(levels: Levels) -> Option<usize> {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        self.handle.set_peers(None, None);
-        self.handle.set_shares(&WeightFactors::default(), &CapShares::default());
+        self.handle.apply(Allocation::default());
     }
 }

@@ -13,13 +13,13 @@ use tower::BoxError;
 use super::ResponseKind;
 use super::pushback::report_pushback;
 use crate::admission::{Permit, Progress};
-use crate::scheduler::Scope;
+use crate::scheduler::Upstream;
 
 /// What a gRPC status in the trailers is read for.
 #[derive(Clone, Copy, Default)]
 pub(super) struct TrailerUse {
     pub(super) classifies: bool,
-    pub(super) pushback: Option<Scope>,
+    pub(super) pushback: Option<Upstream>,
 }
 
 pin_project! {
@@ -96,8 +96,8 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
                 let frame = ready!(poll);
                 if let Some(mut ended) = permit.take_if(|_| !goes_on) {
                     let trailers = frame.iter().flatten().find_map(Frame::trailers_ref);
-                    if let Some((scope, trailers)) = trailer_use.pushback.zip(trailers) {
-                        report_pushback(&ended, scope, StatusCode::OK, trailers);
+                    if let Some((upstream, trailers)) = trailer_use.pushback.zip(trailers) {
+                        report_pushback(&ended, upstream, StatusCode::OK, trailers);
                     }
                     let kind = trailers.map(|trailers| ResponseKind::of(StatusCode::OK, trailers));
                     if let Some(ending) =

@@ -12,7 +12,7 @@ use super::{HttpAdmission, ResponseKind};
 use crate::admission::{Admission, Meter};
 use crate::layer::FairAdmissionLayer;
 use crate::rejection::Rejection;
-use crate::scheduler::Scope;
+use crate::scheduler::Upstream;
 
 impl<E: Clone, H: Clone> FairAdmissionLayer<E, H> {
     /// The form of this layer for axum, tonic and hyper. Needs the `http` feature.
@@ -71,7 +71,7 @@ pub(super) struct Options {
     pub(super) refund_header: Option<HeaderName>,
     pub(super) responder: Option<Arc<Responder>>,
     pub(super) server_timing: bool,
-    pub(super) pushback: Option<Scope>,
+    pub(super) pushback: Option<Upstream>,
     /// The admission is there to look up the rates of a rejected request's tenant.
     pub(super) quotas: Option<(Admission, Vec<WriteQuotas>)>,
 }
@@ -181,13 +181,13 @@ impl<E, H> HttpAdmissionLayer<E, H> {
     /// [`Pushback`](crate::Pushback) in a response or its trailers is reported to [`Meter::rate_limited`].
     /// The response goes on to the caller, who may retry.
     pub fn follow_pushback(mut self) -> Self {
-        self.options().pushback = Some(Scope::Partition);
+        self.options().pushback = Some(Upstream::Shared);
         self
     }
 
     /// As [`follow_pushback`](Self::follow_pushback), but reports to [`Meter::tenant_rate_limited`].
     pub fn follow_pushback_per_tenant(mut self) -> Self {
-        self.options().pushback = Some(Scope::Tenant);
+        self.options().pushback = Some(Upstream::PerTenant);
         self
     }
 

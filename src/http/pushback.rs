@@ -6,7 +6,7 @@ use http::header::{DATE, RETRY_AFTER};
 use http::{HeaderMap, StatusCode};
 
 use crate::admission::Permit;
-use crate::scheduler::Scope;
+use crate::scheduler::Upstream;
 
 /// An upstream's refusal of a request for its rate.
 ///
@@ -51,12 +51,12 @@ impl Pushback {
 
 pub(super) fn report_pushback(
     permit: &Permit,
-    scope: Scope,
+    upstream: Upstream,
     status: StatusCode,
     headers: &HeaderMap,
 ) {
     if let Some(pushback) = Pushback::of(status, headers) {
-        permit.meter().report_refusal(scope, pushback.delay);
+        permit.meter().report_refusal(upstream, pushback.delay);
     }
 }
 

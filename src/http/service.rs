@@ -11,6 +11,7 @@ use tower::load::Load;
 use super::grpc::Grpc;
 use super::{HttpAdmissionLayer, HttpResponseFuture, ResponseBody, connect};
 use crate::layer::{Call, Extractor, OnResult, inner_accessors};
+use crate::route::Target;
 
 /// An HTTP service whose requests are admitted fairly. See [`HttpAdmissionLayer`].
 #[derive(Clone)]
@@ -43,6 +44,16 @@ where
         let mut ticket = layer.extractor.extract(&request);
         let grpc = Grpc::detect(request.headers(), ticket.as_mut());
         connect::bound_wait(request.headers(), ticket.as_mut());
+        if let Some(ticket) =
+            ticket.as_mut().filter(|ticket| ticket.route.is_none() && !ticket.exempt)
+        {
+            let target = Target {
+                method: request.method().as_str(),
+                path: request.uri().path(),
+                is_rpc: grpc.is_some(),
+            };
+            ticket.found_route = layer.admission.find_route(target, &ticket.tenant);
+        }
         let release_at_head = ticket.as_ref().is_some_and(|ticket| ticket.release_at_head);
         let call = Call::new(layer, ticket.as_ref(), self.inner.clone(), request);
         HttpResponseFuture::new(call, options.clone(), grpc, release_at_head)

@@ -115,6 +115,11 @@ impl Limits {
         self.preemption.is_some_and(|least| class >= least)
     }
 
+    /// Whether anything is learned for each route.
+    pub(crate) fn has_routes(&self) -> bool {
+        self.adaptive || self.deadline_aware
+    }
+
     #[inline]
     pub(crate) fn has_idle_timeout(&self) -> bool {
         self.idle_timeout != Duration::MAX

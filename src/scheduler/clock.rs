@@ -37,6 +37,11 @@ impl Time {
         Duration::from_nanos(self.nanos_since(earlier))
     }
 
+    /// The time since the partition was made.
+    pub(crate) fn seconds(self) -> f64 {
+        self.0 as f64 * 1e-9
+    }
+
     #[inline]
     pub(super) fn nanos_since(self, earlier: Self) -> u64 {
         self.0.saturating_sub(earlier.0)
@@ -56,6 +61,10 @@ impl Wait {
     #[inline]
     pub(super) fn between(arrival: Time, end: Time) -> Self {
         Self(end.nanos_since(arrival))
+    }
+
+    pub(super) fn after(self, arrival: Time) -> Time {
+        Time(arrival.0 + self.0)
     }
 
     #[inline]

@@ -2,9 +2,8 @@
 
 use arrayvec::ArrayVec;
 
-use super::backlogs::CallId;
-use super::ids::RequestId;
-use super::slots::Turn;
+use super::episodes::EpisodeReport;
+use super::ids::{CallId, Pick, RequestId};
 use crate::decision::Decision;
 use crate::name::Name;
 use crate::rejection::Reason;
@@ -23,9 +22,8 @@ pub(crate) struct Events {
 #[derive(Default)]
 struct Overflow {
     earlier: Vec<Event>,
-    warnings: Vec<Warning>,
+    notices: Vec<Notice>,
     woken_calls: Vec<CallId>,
-    ceiling_change: Option<CeilingChange>,
 }
 
 impl Events {
@@ -71,20 +69,11 @@ impl Events {
     }
 
     #[cold]
-    pub(super) fn warn(&mut self, warning: Warning) {
-        self.overflow.get_or_insert_default().warnings.push(warning);
+    pub(super) fn notify(&mut self, notice: Notice) {
+        self.overflow.get_or_insert_default().notices.push(notice);
     }
 
-    #[cold]
-    pub(crate) fn change_ceiling(&mut self, change: CeilingChange) {
-        self.overflow.get_or_insert_default().ceiling_change = Some(change);
-    }
-
-    pub(crate) fn ceiling_change(&self) -> Option<CeilingChange> {
-        self.overflow.as_ref()?.ceiling_change
-    }
-
-    /// The events, if there are few, with no warning and at most one request to wake.
+    /// The events, if there are few, with no notice and at most one request to wake.
     #[inline]
     pub(crate) fn as_few(&self) -> Option<&[Event]> {
         (self.overflow.is_none() && !self.wakes_several).then_some(&self.latest)
@@ -99,8 +88,8 @@ impl Events {
         self.overflow.iter().flat_map(|overflow| &overflow.earlier).chain(&self.latest)
     }
 
-    pub(crate) fn warnings(&self) -> impl Iterator<Item = &Warning> {
-        self.overflow.iter().flat_map(|overflow| &overflow.warnings)
+    pub(crate) fn notices(&self) -> impl Iterator<Item = &Notice> {
+        self.overflow.iter().flat_map(|overflow| &overflow.notices)
     }
 }
 
@@ -110,14 +99,6 @@ pub(crate) struct Event {
     pub(crate) labels: Labels,
     /// The request whose future has something new to see.
     pub(crate) wake: Option<RequestId>,
-}
-
-/// A new decision of the partition's own controller, and the ceiling in force after it.
-#[derive(Clone, Copy)]
-pub(crate) struct CeilingChange {
-    pub(crate) decision: Decision,
-    pub(crate) capacity: usize,
-    pub(crate) ceiling: usize,
 }
 
 /// The metric labels of a request, as positions in the policy in force.
@@ -138,6 +119,10 @@ impl Labels {
         Self { class, tenant: Self::OTHER, tier: Self::OTHER, profile: Self::OTHER }
     }
 
+    pub(crate) fn event(self, kind: Kind) -> Event {
+        Event { kind, labels: self, wake: None }
+    }
+
     pub(super) fn position(position: Option<u32>) -> u16 {
         position.and_then(|position| position.try_into().ok()).unwrap_or(Self::OTHER)
     }
@@ -145,7 +130,7 @@ impl Labels {
 
 /// What a request held when it left.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Claim {
+pub(crate) enum Held {
     Nothing,
     Place,
     Slot,
@@ -156,8 +141,8 @@ pub(crate) enum Kind {
     Queued,
     /// The request has a slot, in exchange for what it held.
     Dispatched {
-        from: Claim,
-        turn: Turn,
+        from: Held,
+        pick: Pick,
     },
     /// A wide request has taken this many slots beyond its first, or has freed them.
     Widened {
@@ -169,11 +154,11 @@ pub(crate) enum Kind {
         cost: u64,
     },
     Rejected {
-        from: Claim,
+        from: Held,
         reason: Reason,
     },
     Cancelled {
-        from: Claim,
+        from: Held,
     },
     Settled {
         cost: u64,
@@ -203,13 +188,15 @@ pub(crate) enum Kind {
     RejectedEarly,
 }
 
-/// A likely mistake in the set-up. Each is reported once.
-#[derive(Debug, PartialEq)]
-pub(crate) enum Warning {
+/// Something rare that the operator should hear of.
+#[derive(Debug)]
+pub(crate) enum Notice {
+    /// The partition's own controller has decided something, or the load of the open routes has changed.
+    Ceiling { decision: Decision, is_new: bool },
+    /// An episode has begun, or has ended.
+    Episode(EpisodeReport),
+    /// A ticket names a tier that the policy does not declare. It is reported once.
     UnknownTier(Name),
     /// The policy or an override names a tenant that differs only in case from one with traffic.
-    CaseMismatch {
-        named: Name,
-        seen: Name,
-    },
+    CaseMismatch { named: Name, seen: Name },
 }

@@ -3,6 +3,7 @@
 //! The time that an answer needs is estimated as TCP estimates its retransmission timeout (Jacobson,
 //! "Congestion Avoidance and Control", SIGCOMM 1988): a mean, plus four mean deviations.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use super::clock::Period;
@@ -14,18 +15,84 @@ const MEMORY_PERIODS: u32 = 7;
 const GROWTH: f32 = 1.04;
 /// Seconds. A request that is dropped sooner than this was never really waited for.
 const SHORTEST_PATIENCE: f32 = 0.002;
-/// A tenant's own latency counts once it has had this many answers.
+/// A client's own latency counts once it has had this many answers.
 const LEAST_ANSWERS: u8 = 4;
+
+/// The most clients in one generation of the table.
+const GENERATION: usize = 32_768;
+
+/// What is known of the clients that have hung up lately, by a hash of tenant, subtenant and route. It
+/// keeps two generations, and drops the older one whole.
+#[derive(Default)]
+pub(super) struct Clients {
+    generations: [HashMap<u32, Patience, foldhash::fast::RandomState>; 2],
+    began: Period,
+}
+
+impl Clients {
+    pub(super) fn is_empty(&self) -> bool {
+        self.generations.iter().all(HashMap::is_empty)
+    }
+
+    fn get(&self, client: u32) -> Option<Patience> {
+        self.generations.iter().find_map(|generation| generation.get(&client)).copied()
+    }
+
+    fn update(
+        &mut self,
+        client: u32,
+        mut patience: Patience,
+        now: Period,
+        change: impl FnOnce(&mut Patience),
+    ) {
+        if now.since(self.began) > MEMORY_PERIODS || self.generations[0].len() >= GENERATION {
+            (self.generations[1], self.began) = (std::mem::take(&mut self.generations[0]), now);
+        }
+        change(&mut patience);
+        if patience.learned(now).is_some() {
+            self.generations[0].insert(client, patience);
+        }
+    }
+
+    pub(super) fn answered(&mut self, client: u32, latency: f32, age: f32, now: Period) {
+        if let Some(known) = self.get(client) {
+            self.update(client, known, now, |patience| patience.answered(latency, age, now));
+        }
+    }
+
+    pub(super) fn hung_up(&mut self, client: u32, age: f32, all: AnswerTime, now: Period) {
+        self.update(client, self.get(client).unwrap_or_default(), now, |it| {
+            it.hung_up(age, all, now)
+        });
+    }
+
+    pub(super) fn rejected_early(&mut self, client: u32, now: Period) {
+        if let Some(known) = self.get(client) {
+            self.update(client, known, now, |patience| patience.rejected_early(now));
+        }
+    }
+
+    /// The longest wait that leaves time for an answer, if the client is known to have a deadline.
+    pub(super) fn longest_wait(
+        &self,
+        client: u32,
+        stated: Option<Duration>,
+        all: AnswerTime,
+        now: Period,
+    ) -> Option<Duration> {
+        self.get(client).unwrap_or_default().longest_wait(stated, all, now)
+    }
+}
 
 /// The latency of answers, in seconds.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Latency {
+pub(super) struct AnswerTime {
     mean: f32,
     deviation: f32,
     answers: u8,
 }
 
-impl Latency {
+impl AnswerTime {
     pub(super) fn observe(&mut self, seconds: f32) {
         self.answers = self.answers.saturating_add(1);
         let gain = 1.0 / f32::from(self.answers.min(16));
@@ -39,10 +106,10 @@ impl Latency {
     }
 }
 
-/// What is known of one tenant's clients.
+/// What is known of one client.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Patience {
-    latency: Latency,
+struct Patience {
+    latency: AnswerTime,
     /// The age in seconds at which a client last hung up, or zero.
     hang_up_age: f32,
     /// When that age was learned, or last made a difference.
@@ -50,8 +117,8 @@ pub(super) struct Patience {
 }
 
 impl Patience {
-    /// `all` is the latency of the whole partition.
-    fn latency(&self, all: Latency) -> Latency {
+    /// `all` is the latency of the whole route.
+    fn latency(&self, all: AnswerTime) -> AnswerTime {
         if self.latency.answers >= LEAST_ANSWERS { self.latency } else { all }
     }
 
@@ -60,7 +127,7 @@ impl Patience {
     }
 
     /// A client waited until `age` for an answer that took `latency` of that.
-    pub(super) fn answered(&mut self, latency: f32, age: f32, now: Period) {
+    fn answered(&mut self, latency: f32, age: f32, now: Period) {
         self.latency.observe(latency);
         if let Some(learned) = self.learned(now) {
             self.hang_up_age = learned.max(age);
@@ -70,24 +137,23 @@ impl Patience {
         }
     }
 
-    pub(super) fn hung_up(&mut self, age: f32, all: Latency, now: Period) {
+    fn hung_up(&mut self, age: f32, all: AnswerTime, now: Period) {
         // A client that leaves before any answer could have come was not tired of waiting.
         if age > self.latency(all).mean.max(SHORTEST_PATIENCE) {
             (self.hang_up_age, self.period) = (age, now);
         }
     }
 
-    pub(super) fn rejected_early(&mut self, now: Period) {
+    fn rejected_early(&mut self, now: Period) {
         if let Some(learned) = self.learned(now).filter(|_| self.period != now) {
             (self.hang_up_age, self.period) = (learned * GROWTH, now);
         }
     }
 
-    /// The longest wait that leaves time for an answer, if the client is known to have a deadline.
-    pub(super) fn longest_wait(
+    fn longest_wait(
         &self,
         stated: Option<Duration>,
-        all: Latency,
+        all: AnswerTime,
         now: Period,
     ) -> Option<Duration> {
         let needed = self.latency(all).upper_bound();
@@ -109,7 +175,7 @@ mod tests {
     #[test]
     fn a_hang_up_shortens_the_wait_until_it_is_forgotten() {
         let (mut patience, mut all, start) =
-            (Patience::default(), Latency::default(), Period::default());
+            (Patience::default(), AnswerTime::default(), Period::default());
         (0..200).for_each(|_| all.observe(1.0));
         let wait = |patience: &Patience, now| {
             patience.longest_wait(None, all, now).map(|wait| wait.as_secs_f32())
@@ -123,13 +189,18 @@ mod tests {
         assert_eq!(wait(&patience, (0..=MEMORY_PERIODS).fold(start, |now, _| now.next())), None);
     }
 
-    fn latency(answers: &[f32]) -> Latency {
-        let mut latency = Latency::default();
+    fn latency(answers: &[f32]) -> AnswerTime {
+        let mut latency = AnswerTime::default();
         answers.iter().for_each(|&seconds| latency.observe(seconds));
         latency
     }
 
-    fn millis(patience: Patience, stated: Option<u64>, all: Latency, now: Period) -> Option<u32> {
+    fn millis(
+        patience: Patience,
+        stated: Option<u64>,
+        all: AnswerTime,
+        now: Period,
+    ) -> Option<u32> {
         let wait = patience.longest_wait(stated.map(Duration::from_secs), all, now)?;
         Some((wait.as_secs_f32() * 1000.0).round() as u32)
     }

@@ -1,10 +1,17 @@
-//! What the scheduler says about one tenant, and the demand that no queue shows.
+//! What the scheduler says about itself and its tenants, and the demand that no queue shows.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::config::{Config, TenantConfig};
-use super::stats::Consumption;
+use super::episodes::{EpisodeReport, RouteReport};
+use super::stats::{Consumption, Setbacks};
+use super::store::Cursor;
+use super::tenants::Tenant;
+use super::{BATCH, Scheduler};
+use crate::decision::Decision;
 use crate::name::{Name, NameMap};
+use crate::policy::Rules;
 use crate::ticket::{Class, PerClass};
 
 /// The slots that are held, and the requests that wait.
@@ -66,6 +73,151 @@ impl TenantReport {
             group: None,
             usage: Consumption::default(),
             mean_wait: Duration::ZERO,
+        }
+    }
+}
+
+/// A scheduler's figures. Reading them changes no decision.
+pub(crate) struct Readings<'a>(pub(super) &'a mut Scheduler);
+
+impl Readings<'_> {
+    pub(crate) fn rules(&self) -> &Arc<Rules> {
+        self.0.ledger.config.rules()
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.0.closed
+    }
+
+    /// The time since a request was last let in or queued, if one ever was.
+    pub(crate) fn quiet_for(&self) -> Option<Duration> {
+        self.0.ledger.clock.last_arrival().map(|at| self.0.now().since(at))
+    }
+
+    /// The lowest of the capacity, the feed's ceiling and what the learned limits amount to.
+    pub(crate) fn ceiling(&self) -> usize {
+        let learned = self.decision().and_then(|decision| decision.ceiling());
+        self.0.granter.slots.ceiling().min(learned.unwrap_or(usize::MAX))
+    }
+
+    pub(crate) fn decision(&self) -> Option<Decision> {
+        self.0.granter.learned.decision()
+    }
+
+    /// How many slots headroom and reservations may be keeping from the requests that wait.
+    pub(crate) fn kept_free(&self) -> usize {
+        self.0.granter.slots.kept_free().min(self.0.limits().capacity)
+    }
+
+    pub(crate) fn classes(&self) -> PerClass<Occupancy> {
+        PerClass::from_fn(|class| Occupancy {
+            in_flight: self.0.granter.slots.class_in_flight(class),
+            queued: self.0.ledger.queue.class_places(class),
+        })
+    }
+
+    pub(crate) fn occupancy(&self) -> Occupancy {
+        Occupancy {
+            in_flight: self.0.granter.slots.in_flight(),
+            queued: self.0.ledger.queue.places(),
+        }
+    }
+
+    pub(crate) fn rejected_early(&self) -> u64 {
+        self.0.timing.early_rejections()
+    }
+
+    pub(crate) fn tracked_tenants(&self) -> usize {
+        self.0.ledger.tenants.len()
+    }
+
+    /// The tenants that were turned away most lately, or would have been, and how often.
+    pub(crate) fn recent_setbacks(&mut self) -> NameMap<Setbacks> {
+        let Scheduler { refusals, ledger, .. } = &mut *self.0;
+        refusals.observations.with(&mut refusals.rejections, ledger.clock.period())
+    }
+
+    /// For how long a tenant's rates, or else the partition's, would hold a request back.
+    pub(crate) fn rate_limited_for(&self, tenant: Option<&Name>) -> Option<Duration> {
+        let (rates, now) = (&self.0.granter.rates, self.0.now());
+        let at = match self.0.ledger.tenants.owner_of_rates(tenant)? {
+            Some(id) => rates.next_start_of(id, now),
+            None => rates.held_until().unwrap_or(now).max(rates.partition_ready_at(1, now)),
+        };
+        (at > now).then(|| at.since(now))
+    }
+
+    /// The requests a second that the partition has learned to keep to.
+    pub(crate) fn learned_rate(&self) -> Option<f64> {
+        self.0.granter.rates.pace(self.0.now())
+    }
+
+    #[cfg(feature = "http")]
+    pub(crate) fn quotas(&self, tenant: &Name) -> Vec<super::Quota> {
+        let id = self.0.ledger.tenants.get(tenant);
+        id.map_or(Vec::new(), |id| self.0.granter.rates.quotas(id, self.0.now()))
+    }
+
+    /// What each of the tenant's named subtenants holds.
+    pub(crate) fn subtenants(&self, tenant: &Name) -> NameMap<Occupancy> {
+        let ledger = &self.0.ledger;
+        let flows = ledger.tenants.get(tenant).map(|id| &ledger.tenants[id].flows);
+        flows.map(|flows| ledger.queue.subtenants(flows)).unwrap_or_default()
+    }
+
+    /// The newest first.
+    pub(crate) fn episodes(&self) -> Vec<EpisodeReport> {
+        self.0.episodes.reports()
+    }
+
+    pub(crate) fn routes(&self) -> Vec<RouteReport> {
+        let (ledger, limiter) = (&self.0.ledger, self.0.granter.learned.limiter());
+        let routes = limiter
+            .iter()
+            .flat_map(|it| it.routes.iter().enumerate().map(move |route| (it, route)));
+        let report = |(limiter, (index, route))| RouteReport {
+            load: ledger.routes.in_flight_at(index),
+            ..RouteReport::of(ledger.routes.name_at(index), route, limiter, ledger.clock.now())
+        };
+        routes.map(|(&limiter, route)| report((limiter, route))).collect()
+    }
+
+    /// The requests that were shed since the last call, by tenant.
+    pub(crate) fn take_shed(&mut self) -> NameMap<TenantReport> {
+        self.0.refusals.shed.take()
+    }
+
+    /// Reports on some more tenants, or returns `None` after the last.
+    pub(crate) fn tenants(
+        &self,
+        cursor: &mut Cursor,
+        with_idle: bool,
+    ) -> Option<Vec<TenantReport>> {
+        let tenants = &self.0.ledger.tenants;
+        let batch = tenants.scan(cursor, 2 * BATCH)?.into_iter().map(|id| &tenants[id]);
+        Some(batch.filter(|it| with_idle || !it.is_idle()).map(|it| self.tenant(it)).collect())
+    }
+
+    fn tenant(&self, tenant: &Tenant) -> TenantReport {
+        let (ledger, mut usage) = (&self.0.ledger, tenant.usage);
+        usage.update(&ledger.clock);
+        let (cost, count) = match tenant.in_flight {
+            0 => (tenant.queued_cost, tenant.queued),
+            slots => (usage.load(), slots),
+        };
+        let group = ledger.queue.newest_group(&tenant.flows);
+        TenantReport {
+            classes: ledger.queue.classes(&tenant.flows),
+            is_over_rate: tenant.is_over_rate,
+            is_held_back: Tenant::holding(Some(tenant), tenant.config.max_in_flight).is_capped(),
+            mean_cost: (cost > 0).then(|| cost as f64 / f64::from(count)),
+            in_flight: tenant.in_flight as usize,
+            queued: tenant.places() as usize,
+            // A ready tenant's demand is unknown, so it asks for twice what it has.
+            shed: if tenant.standing > 0 { tenant.in_flight.max(1) as usize } else { 0 },
+            usage: usage.used(),
+            mean_wait: usage.mean_wait(),
+            ..describe(&tenant.name, &tenant.config, group, &ledger.config)
         }
     }
 }

@@ -7,9 +7,8 @@ use std::ops::Index;
 use super::clock::{Clock, HALF_LIFE, Time};
 use super::config::TenantConfig;
 use super::ids::{TenantId, TenantKey};
-use super::patience::Patience;
 use super::queue::{Owner, TenantFlows};
-use super::slots::Holding;
+use super::routes::RouteId;
 use super::stats::Usage;
 use super::store::{Cursor, Links, List, NameHash, Table};
 use crate::name::Name;
@@ -19,8 +18,24 @@ const IDLE_PERIODS: u32 = 7;
 /// This many of the longest idle tenants are compared, to forget the one with the least debt.
 const SAMPLE: usize = 16;
 
+/// The slots that a tenant holds, and the most that it may.
+#[derive(Clone, Copy)]
+pub(crate) struct Holding {
+    pub(super) held: u32,
+    pub(super) cap: u32,
+    /// Its next request may start only while it holds fewer than this.
+    bound_for_next: u32,
+}
+
+impl Holding {
+    pub(super) fn is_capped(self) -> bool {
+        self.held >= self.bound_for_next
+    }
+}
+
 pub(super) struct Tenant {
     pub(super) name: Name,
+    pub(super) hash: NameHash,
     pub(super) config: TenantConfig,
     pub(super) flows: TenantFlows,
     pub(super) queued: u32,
@@ -34,7 +49,6 @@ pub(super) struct Tenant {
     pub(super) is_over_rate: bool,
     pub(super) queued_cost: u64,
     pub(super) usage: Usage,
-    pub(super) patience: Patience,
     in_idle: Links<TenantKey>,
 }
 
@@ -49,24 +63,19 @@ impl Tenant {
         self.queued - self.standing
     }
 
-    /// What it holds under this cap.
-    #[inline]
-    pub(super) fn holding(&self, cap: u32) -> Holding {
-        Holding { held: self.in_flight, cap }
-    }
-
-    /// As `holding`, for its next request. A wide one needs more room, but never more than the cap.
-    /// Over its rate it has no room, and nor has it for a turn while it is blocked.
-    #[inline]
-    pub(super) fn holding_for_next(&self, cap: u32) -> Holding {
-        if self.is_over_rate || (self.config.blocked && self.standing > 0 && self.places() == 0) {
-            return self.holding(0);
-        }
-        self.holding(cap - u32::from(self.kept).min(cap.saturating_sub(1)))
+    /// What a tenant holds under this cap. A wide request needs more room, but never more than the cap.
+    /// Over its rate the tenant has no room, and nor has it for a turn while it is blocked.
+    pub(super) fn holding(tenant: Option<&Self>, cap: u32) -> Holding {
+        let Some(it) = tenant else { return Holding { held: 0, cap, bound_for_next: cap } };
+        let is_stopped =
+            it.is_over_rate || (it.config.blocked && it.standing > 0 && it.places() == 0);
+        let room = cap - u32::from(it.kept).min(cap.saturating_sub(1));
+        Holding { held: it.in_flight, cap, bound_for_next: if is_stopped { 0 } else { room } }
     }
 
     #[inline]
-    fn dequeue(&mut self, cost: u64) {
+    fn dequeue(&mut self, cost: u64, is_standing: bool) {
+        self.standing -= u32::from(is_standing);
         (self.queued, self.queued_cost, self.kept) = (self.queued - 1, self.queued_cost - cost, 0);
     }
 
@@ -127,6 +136,23 @@ impl Tenants {
         self.table.get(name)
     }
 
+    /// A hash that is the same for the requests of one tenant, subtenant and route.
+    pub(super) fn hash_client(
+        &self,
+        tenant: NameHash,
+        subtenant: Option<&Name>,
+        route: Option<RouteId>,
+    ) -> u32 {
+        let Some(route) = route else { return 0 };
+        let subtenant = subtenant.map_or(0, |name| self.hash(name).0.rotate_left(16));
+        (tenant.0 ^ subtenant).wrapping_add((route.index() as u32).wrapping_mul(0x9e37_79b9))
+    }
+
+    /// Whose rates a name stands for, if that is known. No name stands for the partition's.
+    pub(super) fn owner_of_rates(&self, name: Option<&Name>) -> Option<Option<TenantId>> {
+        name.map_or(Some(None), |name| self.get(name).map(Some))
+    }
+
     pub(super) fn scan(&self, cursor: &mut Cursor, count: usize) -> Option<Vec<TenantId>> {
         self.table.items.scan(cursor, count)
     }
@@ -141,6 +167,7 @@ impl Tenants {
     ) -> TenantId {
         let tenant = Tenant {
             name: name.clone(),
+            hash,
             config,
             flows: TenantFlows::default(),
             queued: 0,
@@ -150,7 +177,6 @@ impl Tenants {
             is_over_rate: false,
             queued_cost: 0,
             usage: Usage::default(),
-            patience: Patience::default(),
             in_idle: Links::NONE,
         };
         let id = self.table.insert(hash, tenant);
@@ -180,10 +206,6 @@ impl Tenants {
         self.next_sweep = if is_large { now.plus(HALF_LIFE) } else { Time::NEVER };
     }
 
-    pub(super) fn standing_mut(&mut self, id: TenantId) -> &mut u32 {
-        &mut self.table.items[id].standing
-    }
-
     pub(super) fn set_over_rate(&mut self, id: TenantId, is_over_rate: bool) {
         self.table.items[id].is_over_rate = is_over_rate;
     }
@@ -203,10 +225,6 @@ impl Tenants {
     #[inline]
     pub(super) fn usage_mut(&mut self, id: TenantId) -> &mut Usage {
         &mut self.table.items[id].usage
-    }
-
-    pub(super) fn patience_mut(&mut self, id: TenantId) -> &mut Patience {
-        &mut self.table.items[id].patience
     }
 
     /// Applies `change` to the tenant's counts, and keeps the idle list in step. It also marks the
@@ -232,8 +250,9 @@ impl Tenants {
     }
 
     #[inline]
-    pub(super) fn enqueue(&mut self, id: TenantId, cost: u64, clock: &Clock) {
+    pub(super) fn enqueue(&mut self, id: TenantId, cost: u64, is_standing: bool, clock: &Clock) {
         self.update(id, clock, |tenant| {
+            tenant.standing += u32::from(is_standing);
             (tenant.queued, tenant.queued_cost) = (tenant.queued + 1, tenant.queued_cost + cost)
         });
     }
@@ -245,24 +264,14 @@ impl Tenants {
         *kept = (width - 1).max(*kept);
     }
 
-    /// A request leaves the queue unserved.
-    pub(super) fn withdraw(&mut self, id: TenantId, cost: u64, clock: &Clock) {
-        self.update(id, clock, |tenant| tenant.dequeue(cost));
+    /// A request leaves the queue. One that is served must `start` first.
+    pub(super) fn dequeue(&mut self, id: TenantId, cost: u64, is_standing: bool, clock: &Clock) {
+        self.update(id, clock, |tenant| tenant.dequeue(cost, is_standing));
     }
 
-    /// A request takes its slots. `load` is the rate at which it accrues slot time, and `queued_cost`
-    /// is its cost if it comes from the queue.
-    #[inline]
-    pub(super) fn start(
-        &mut self,
-        id: TenantId,
-        width: u16,
-        load: u64,
-        queued_cost: Option<u64>,
-        clock: &Clock,
-    ) {
+    /// A request takes its slots. `load` is the rate at which it accrues slot time.
+    pub(super) fn start(&mut self, id: TenantId, width: u16, load: u64, clock: &Clock) {
         self.update(id, clock, |tenant| {
-            queued_cost.into_iter().for_each(|cost| tenant.dequeue(cost));
             tenant.in_flight += u32::from(width);
             tenant.usage.add_load(load);
         });
@@ -325,7 +334,7 @@ mod tests {
         let [busy, debtor, idle] = ["busy", "debtor", "idle"]
             .map(Name::new)
             .map(|name| tenants.insert(tenants.hash(&name), &name, config, &clock));
-        tenants.start(busy, 1, 1, None, &clock);
+        tenants.start(busy, 1, 1, &clock);
         assert!(matches!(tenants.next_eviction(false, &clock, |_| 0.0), Eviction::Done));
 
         clock.advance(Time::ZERO.plus(HALF_LIFE * IDLE_PERIODS));

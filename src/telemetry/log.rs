@@ -1,10 +1,10 @@
 //! Tracing events. Tenant ids appear only at debug level and in the admin service's record, and names are always escaped.
 
+use crate::episode::Episode;
 use crate::name::Name;
 use crate::policy::Override;
 use crate::rejection::Rejection;
 use crate::revision::FeedState;
-use crate::scheduler::Warning;
 
 pub(super) const TARGET: &str = "tower_fair_admission";
 
@@ -39,25 +39,55 @@ pub(crate) fn first_unknown_partition(name: Option<&Name>) {
     );
 }
 
-pub(crate) fn warning(partition: &Name, warning: &Warning) {
-    match warning {
-        Warning::UnknownTier(tier) => {
-            emit!(
-                warn,
-                ?partition,
-                ?tier,
-                "a ticket names a tier that the policy does not declare, so it gets the default tenant's settings; later ones are only counted"
-            );
-        }
-        Warning::CaseMismatch { named, seen } => {
-            emit!(
-                warn,
-                ?partition,
-                "the policy or an override names a tenant that differs only in case from one with traffic; the debug log has both names"
-            );
-            emit!(debug, ?named, ?seen, "the names that differ only in case");
-        }
-    }
+pub(crate) fn unknown_tier(partition: &Name, tier: &Name) {
+    emit!(
+        warn,
+        ?partition,
+        ?tier,
+        "a ticket names a tier that the policy does not declare, so it gets the default tenant's settings; later ones are only counted"
+    );
+}
+
+pub(crate) fn case_mismatch(partition: &Name, named: &Name, seen: &Name) {
+    emit!(
+        warn,
+        ?partition,
+        "the policy or an override names a tenant that differs only in case from one with traffic; the debug log has both names"
+    );
+    emit!(debug, ?named, ?seen, "the names that differ only in case");
+}
+
+/// Logs the start of an episode, or its end.
+pub(crate) fn episode(partition: &Name, episode: &Episode) {
+    let routes = Vec::from_iter(episode.routes().iter().map(|route| route.name()));
+    let (enforced, delayed, rejected) =
+        (episode.is_enforced(), episode.delayed(), episode.rejected());
+    let seconds = episode.duration().as_secs_f64();
+    match (episode.is_ongoing(), enforced) {
+        (true, true) => emit!(
+            warn,
+            ?partition,
+            ?routes,
+            "requests are late, so routes are limited; the status page says who holds them"
+        ),
+        (true, false) => emit!(
+            warn,
+            ?partition,
+            ?routes,
+            "requests are late, so routes would be limited but for observe mode"
+        ),
+        (false, _) => emit!(
+            info,
+            ?partition,
+            ?routes,
+            enforced,
+            seconds,
+            delayed,
+            rejected,
+            "no route is limited any more"
+        ),
+    };
+    emit!(debug, tenants = ?Vec::from_iter(episode.tenants()), "the tenants that held most in that episode");
 }
 
 pub(crate) fn override_not_enforced(partition: &Name) {

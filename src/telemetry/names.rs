@@ -102,6 +102,8 @@ define! {
     TENANT_OVER_RATE = "tenant_over_rate_total", Count, "Requests that their tenant's rate kept from starting at once, by tenant.";
     TIER_OVER_RATE = "tier_over_rate_total", Count, "Requests that their tenant's rate kept from starting at once, by tier.";
     UPSTREAM_REFUSALS = "upstream_refusals_total", Count, "Requests that an upstream refused for its rate.";
+    EPISODES = "episodes_total", Count, "Spells in which routes were limited because requests were late.";
+    LIMITING = "limiting", Count, "1 while routes are limited because requests were late.";
     CAPACITY = "capacity", Count, "The static capacity, in slots.";
     CEILING = "ceiling", Count, "The ceiling in force, in slots.";
     ADAPTIVE_CEILING = "adaptive_ceiling", Count, "The last ceiling from the capacity feed, in slots.";

@@ -12,7 +12,7 @@ use crate::decision::Decision;
 use crate::name::Name;
 use crate::policy::Rules;
 use crate::rejection::Reason;
-use crate::scheduler::{Claim, Event, Kind, Occupancy, Turn};
+use crate::scheduler::{Event, Held, Kind, Occupancy, Pick};
 use crate::ticket::{Class, PerClass};
 use crate::unwind::contain;
 
@@ -59,11 +59,11 @@ impl ClassSeries {
 
     /// Gauges move by steps, because steps made outside the lock add up in any order.
     #[inline]
-    fn give_up(&self, claim: Claim) {
-        match claim {
-            Claim::Nothing => {}
-            Claim::Place => self.queued.decrement(1),
-            Claim::Slot => self.in_flight.decrement(1),
+    fn give_up(&self, held: Held) {
+        match held {
+            Held::Nothing => {}
+            Held::Place => self.queued.decrement(1),
+            Held::Slot => self.in_flight.decrement(1),
         }
     }
 }
@@ -161,10 +161,10 @@ impl PartitionSeries {
         let class = &handles.classes[event.labels.class];
         match event.kind {
             Kind::Queued => class.queued.increment(1),
-            Kind::Dispatched { from, turn } => {
+            Kind::Dispatched { from, pick } => {
                 class.give_up(from);
                 class.in_flight.increment(1);
-                if turn == Turn::Promoted {
+                if pick == Pick::Promoted {
                     class.promotions.increment(1);
                 }
             }
@@ -185,9 +185,9 @@ impl PartitionSeries {
                 class.cancelled.increment(1);
             }
             Kind::Settled { .. } | Kind::Refunded => {}
-            Kind::Released { .. } => class.give_up(Claim::Slot),
+            Kind::Released { .. } => class.give_up(Held::Slot),
             Kind::Revoked { reason } => {
-                class.give_up(Claim::Slot);
+                class.give_up(Held::Slot);
                 if reason == Reason::Idle { &class.idle } else { &class.preempted }.increment(1);
             }
             Kind::Observed { blocked: true } => class.would_refuse.increment(1),
@@ -239,6 +239,14 @@ impl PartitionSeries {
         contain(|| {
             names::DECISIONS.counter(self.scope.with(&[("reason", decision.reason())])).increment(1)
         });
+    }
+
+    /// An episode has begun or ended. These series exist only once there has been one.
+    pub(crate) fn record_episode(&self, has_begun: bool, is_enforced: bool) {
+        let labels =
+            || self.scope.with(&[("mode", if is_enforced { "enforce" } else { "observe" })]);
+        contain(|| names::EPISODES.counter(labels()).increment(has_begun.into()));
+        contain(|| names::LIMITING.gauge(labels()).set(u8::from(has_begun)));
     }
 
     /// The age goes out as a timestamp, which stays right without a task to keep it so.

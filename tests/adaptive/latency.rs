@@ -11,16 +11,13 @@ use tower_fair_admission::capacity::LatencyController;
 use tower_fair_admission::{Admission, Class, Permit, Ticket};
 
 use crate::bench::{Phase, Record, latency_controller, run};
-use crate::support::{counts, paused_runtime, roomy, secs, start_at_wall_clock};
+use crate::support::{counts, paused_runtime, roomy, secs};
 use crate::{CAPACITY, controlled, controlled_under, decided};
 
 const USUAL: Phase = Phase::USUAL;
 
 fn simulate(phases: &[Phase], seed: u64) -> Vec<Record> {
-    paused_runtime().block_on(async {
-        start_at_wall_clock(seed).await;
-        run(latency_controller, phases, seed).await
-    })
+    paused_runtime().block_on(async { run(latency_controller, phases, seed).await })
 }
 
 /// Every 150 service times after the first 150 of each phase must hold, not only their mean.

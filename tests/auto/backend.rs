@@ -114,6 +114,11 @@ impl Backend {
         self.change(|state| state.slots = slots);
     }
 
+    /// A pause counts as the usual speed.
+    pub fn speed(&self) -> f64 {
+        Some(self.state.borrow().speed).filter(|&speed| speed > 1e-6).unwrap_or(1.0)
+    }
+
     pub fn set_speed(&self, speed: f64) {
         self.change(|state| state.speed = speed.max(1e-9));
     }

@@ -1,20 +1,23 @@
-//! The test bed: a backend, some traffic and some faults as data, run on the paused clock through the
-//! layer. Times are in seconds.
+//! The test bed: some backends, traffic and faults as data, run on the paused clock through the HTTP
+//! layer. A run depends only on its seed. Times are in seconds.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::convert::Infallible;
 use std::ops::Range;
 use std::rc::Rc;
 
 use fastrand::Rng;
+use http::{Request, Response, StatusCode};
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
-use tower::{BoxError, Layer, ServiceExt, service_fn};
+use tower::{Layer, ServiceExt, service_fn};
 use tower_fair_admission::{
-    Admission, Class, FairAdmissionLayer, Meter, Policy, PolicyBuilder, Ticket,
+    Admission, Class, Episode, ExtensionExtractor, FairAdmissionLayer, Policy, PolicyBuilder,
+    Ticket,
 };
 
 use crate::backend::{Backend, Discipline};
-use crate::support::{admission, paused_runtime, secs, start_at_wall_clock};
+use crate::support::{admission, paused_runtime, secs};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Arrivals {
@@ -31,7 +34,7 @@ pub enum Work {
     Lognormal(f64, f64),
     /// The first mean, but this part of the requests has the second. Both vary by half either way.
     Mixed(f64, f64, f64),
-    /// It waits this long for a dead dependency, outside the backend, and is marked as overloaded.
+    /// It waits this long for a dead dependency, outside the backend, and answers 504.
     Dead(f64),
 }
 
@@ -66,7 +69,14 @@ impl Work {
 pub struct Traffic {
     pub arrivals: Arrivals,
     pub work: Work,
+    /// `{}` stands for an id.
+    pub path: &'static str,
+    /// Zero is the scenario's main backend, and its `others` follow.
+    pub backend: usize,
     pub tenants: usize,
+    /// Traffic of the same population has the same tenants, of which the first sends most, by Zipf's law.
+    /// Without one, it has tenants of its own, which send alike.
+    pub population: Option<&'static str>,
     pub class: Class,
     /// When clients hang up, and whether their tickets say so.
     pub patience: Option<f64>,
@@ -77,11 +87,26 @@ pub struct Traffic {
 impl Traffic {
     pub fn new(arrivals: Arrivals, work: Work) -> Self {
         let (class, active) = (Class::Default, 0.0..1e8);
-        Self { arrivals, work, tenants: 20, class, patience: None, states_deadline: false, active }
+        Self {
+            arrivals,
+            work,
+            path: "/",
+            backend: 0,
+            tenants: 20,
+            population: None,
+            class,
+            patience: None,
+            states_deadline: false,
+            active,
+        }
     }
 
     pub fn tenants(self, tenants: usize) -> Self {
         Self { tenants, ..self }
+    }
+
+    pub fn to(self, path: &'static str, backend: usize) -> Self {
+        Self { path, backend, ..self }
     }
 
     pub fn patience(self, seconds: f64) -> Self {
@@ -98,6 +123,8 @@ pub enum Fault {
     Slots(usize),
     /// A multiple of the backend's speed. Zero is a pause.
     Speed(f64),
+    /// The same for one of the other backends.
+    SpeedOf(usize, f64),
     /// All replicas but one stop, and their traffic goes to that one.
     OneReplica,
     /// Observe mode ends.
@@ -108,6 +135,7 @@ pub enum Fault {
 pub struct Scenario {
     pub discipline: Discipline,
     pub slots: usize,
+    pub others: Vec<(Discipline, usize)>,
     /// Whether work goes on after its client has hung up.
     pub runs_on: bool,
     pub replicas: usize,
@@ -126,12 +154,24 @@ pub struct Outcome {
     pub in_backend: f64,
     pub rejected: usize,
     pub hung_up: usize,
+    /// Of the requests that were sent within the window and whose outcome is known: all, and those that
+    /// were answered within twice their own time and 50 ms.
+    pub judged: usize,
+    pub on_time: usize,
+    /// The longest wait in the queue of an answered request.
+    pub longest_wait: f64,
+    /// The first replica's, at the end.
+    pub episodes: Vec<Episode>,
 }
 
 impl Outcome {
     pub fn served(&self) -> f64 {
         let answered = self.latencies.len();
         answered as f64 / (answered + self.rejected + self.hung_up) as f64
+    }
+
+    pub fn on_time(&self) -> f64 {
+        self.on_time as f64 / self.judged as f64
     }
 
     pub fn latency(&self, quantile: f64) -> f64 {
@@ -165,7 +205,16 @@ impl Scenario {
         window: Range<f64>,
     ) -> Self {
         let (discipline, traffic) = (Discipline::Pool, traffic.into_iter().collect());
-        Self { discipline, slots, runs_on: false, replicas: 1, traffic, faults: vec![], window }
+        Self {
+            discipline,
+            slots,
+            others: vec![],
+            runs_on: false,
+            replicas: 1,
+            traffic,
+            faults: vec![],
+            window,
+        }
     }
 
     pub fn fault(mut self, at: f64, fault: Fault) -> Self {
@@ -173,9 +222,10 @@ impl Scenario {
         self
     }
 
-    /// The part of the backend's time that went into answers which their clients got.
+    /// The part of the main backend's time that went into answers which their clients got.
     pub fn goodput(&self, outcomes: &[Outcome]) -> f64 {
-        let work: f64 = outcomes.iter().flat_map(|outcome| &outcome.works).sum();
+        let main = outcomes.iter().zip(&self.traffic).filter(|(_, traffic)| traffic.backend == 0);
+        let work: f64 = main.flat_map(|(outcome, _)| &outcome.works).sum();
         work / self.slots as f64 / (self.window.end - self.window.start)
     }
 
@@ -189,11 +239,13 @@ impl Scenario {
 
     pub fn run(&self, policy: PolicyBuilder, seed: u64) -> Vec<Outcome> {
         LocalSet::new().block_on(&paused_runtime(), async {
-            start_at_wall_clock(seed).await;
+            let backends = [(self.discipline, self.slots)].into_iter().chain(self.others.clone());
             let world = Rc::new(World {
                 scenario: self.clone(),
                 start: Instant::now(),
-                backend: Backend::start(self.discipline, self.slots),
+                backends: backends
+                    .map(|(discipline, slots)| Backend::start(discipline, slots))
+                    .collect(),
                 replicas: RefCell::new(
                     (0..self.replicas).map(|_| admission(policy.clone())).collect(),
                 ),
@@ -205,8 +257,9 @@ impl Scenario {
             for &(at, fault) in &self.faults {
                 sleep_until(world.start + secs(at)).await;
                 match fault {
-                    Fault::Slots(slots) => world.backend.set_slots(slots),
-                    Fault::Speed(speed) => world.backend.set_speed(speed),
+                    Fault::Slots(slots) => world.backends[0].set_slots(slots),
+                    Fault::Speed(speed) => world.backends[0].set_speed(speed),
+                    Fault::SpeedOf(backend, speed) => world.backends[backend].set_speed(speed),
                     Fault::OneReplica => {
                         world.replicas.borrow_mut().drain(1..).for_each(|replica| replica.close())
                     }
@@ -216,7 +269,10 @@ impl Scenario {
                 }
             }
             sleep_until(world.start + secs(self.window.end)).await;
-            world.outcomes.borrow().clone()
+            let mut outcomes = world.outcomes.borrow().clone();
+            outcomes[0].episodes =
+                world.replicas.borrow()[0].snapshot().partitions()[0].episodes().to_vec();
+            outcomes
         })
     }
 }
@@ -224,7 +280,7 @@ impl Scenario {
 struct World {
     scenario: Scenario,
     start: Instant,
-    backend: Rc<Backend>,
+    backends: Vec<Rc<Backend>>,
     replicas: RefCell<Vec<Admission>>,
     outcomes: RefCell<Vec<Outcome>>,
 }
@@ -264,37 +320,50 @@ impl World {
     async fn request(self: Rc<Self>, source: usize, client: usize, mut rng: Rng) -> bool {
         let traffic = &self.scenario.traffic[source];
         let (work, patience) = (traffic.work.draw(&mut rng), secs(traffic.patience.unwrap_or(1e8)));
-        let ticket =
-            Ticket::new(format!("{source}-{}", client % traffic.tenants)).class(traffic.class);
+        let zipf = (traffic.tenants as f64 + 1.0).powf(rng.f64()) as usize;
+        let tenant = match traffic.population {
+            Some(population) => format!("{population}-{zipf}"),
+            None => format!("{source}-{}", client % traffic.tenants),
+        };
+        let ticket = Ticket::new(tenant).class(traffic.class);
         let ticket = if traffic.states_deadline { ticket.timeout(patience) } else { ticket };
+        let path = traffic.path.replace("{}", &rng.u32(..).to_string());
+        let (backend, in_backend) = (&self.backends[traffic.backend], Cell::new(0.0));
         let replica = rng.choice(self.replicas.borrow().iter()).unwrap().clone();
-        let service = FairAdmissionLayer::new(replica, Ticket::clone)
-            .on_result(|result: &Result<f64, BoxError>, meter: &Meter| {
-                result.iter().next().map_or_else(|| meter.overloaded(), drop)
-            })
-            .layer(service_fn(async |_| {
-                let began = self.now();
-                if let Work::Dead(_) = traffic.work {
-                    sleep(secs(work)).await;
-                    return Err("no answer from a dependency".into());
-                }
-                self.backend.serve(work, self.scenario.runs_on).await;
-                Ok(self.now() - began)
-            }));
-        let sent = self.now();
-        let result = timeout(patience, service.oneshot(ticket)).await;
-        if self.scenario.window.contains(&self.now()) {
-            let outcome = &mut self.outcomes.borrow_mut()[source];
-            match &result {
-                Ok(Ok(in_backend)) => {
-                    outcome.latencies.push(self.now() - sent);
-                    outcome.works.push(work);
-                    outcome.in_backend += in_backend;
-                }
-                Ok(Err(_)) => outcome.rejected += 1,
-                Err(_) => outcome.hung_up += 1,
+        let layer = FairAdmissionLayer::new(replica, ExtensionExtractor::new()).http();
+        let service = layer.layer(service_fn(async |_| {
+            let (began, mut response) = (self.now(), Response::new(String::new()));
+            if let Work::Dead(_) = traffic.work {
+                sleep(secs(work)).await;
+                *response.status_mut() = StatusCode::GATEWAY_TIMEOUT;
+            } else {
+                backend.serve(work, self.scenario.runs_on).await;
             }
+            in_backend.set(self.now() - began);
+            Ok::<_, Infallible>(response)
+        }));
+        let (sent, alone) = (self.now(), work / backend.speed());
+        let request = Request::get(path).extension(ticket).body(()).unwrap();
+        // A request that is still running when the run ends is late if it has run for too long.
+        let (window, due) = (&self.scenario.window, sent + 2.0 * alone + 0.05);
+        let is_judged = window.contains(&sent) && due < window.end;
+        self.outcomes.borrow_mut()[source].judged += usize::from(is_judged);
+        let response = timeout(patience, service.oneshot(request)).await.map(Result::unwrap);
+
+        let (now, status) = (self.now(), response.as_ref().map(Response::status));
+        let outcome = &mut self.outcomes.borrow_mut()[source];
+        outcome.on_time += usize::from(is_judged && status == Ok(StatusCode::OK) && now <= due);
+        match status {
+            _ if !window.contains(&now) => {}
+            Ok(StatusCode::OK) => {
+                outcome.latencies.push(now - sent);
+                outcome.works.push(alone);
+                outcome.in_backend += in_backend.get();
+                outcome.longest_wait = outcome.longest_wait.max(now - sent - in_backend.get());
+            }
+            Ok(_) => outcome.rejected += 1,
+            Err(_) => outcome.hung_up += 1,
         }
-        !matches!(result, Ok(Err(_)))
+        response.is_err() || status == Ok(StatusCode::OK)
     }
 }

@@ -11,7 +11,7 @@ use crate::support::between;
 /// The length of a run, in mean service times. An overloaded one is measured after the first third.
 const LENGTH: f64 = 900.0;
 
-fn scenario(seed: u64, is_healthy: bool) -> Scenario {
+pub fn scenario(seed: u64, is_healthy: bool) -> Scenario {
     let rng = &mut Rng::with_seed(seed);
     let (slots, unit) = (between(rng, 4.0, 128.0) as usize, between(rng, 0.001, 10.0));
     let traffic = |rng: &mut Rng, load: f64, from: f64, until: f64| {
@@ -52,6 +52,7 @@ fn scenario(seed: u64, is_healthy: bool) -> Scenario {
         // A backend that thrashes has no room for the backlog of a pause.
         discipline: disciplines[rng.usize(..if is_healthy { 3 } else { 4 })],
         slots,
+        others: vec![],
         runs_on: rng.u8(..3) == 0,
         replicas: if rng.bool() { 1 } else { rng.usize(1..=(slots / 3).min(10)) },
         traffic: all,

@@ -18,7 +18,7 @@ use tower_fair_admission::{Admission, FairAdmissionLayer, HeaderExtractor, Polic
 
 use crate::client::{listen, text};
 use crate::settings::usual_ceiling;
-use crate::support::{admission, secs, seeds, start_at_wall_clock};
+use crate::support::{admission, secs, seeds};
 
 fn layer(admission: &Admission) -> FairAdmissionLayer<HeaderExtractor> {
     let tenants = HeaderExtractor::new(HeaderName::from_static("x-tenant"));
@@ -86,7 +86,6 @@ async fn errors_that_nobody_marks_do_not_raise_the_ceiling() {
         (200, Some("14"), 0.005),
         (299, None, 0.005),
     ] {
-        start_at_wall_clock(status.into()).await;
         let [before, highest] = ceilings_around(status, grpc, delay).await;
         assert!(2 * highest <= 3 * before, "{status} after {delay} s: {before}, then {highest}");
     }
@@ -96,7 +95,6 @@ async fn errors_that_nobody_marks_do_not_raise_the_ceiling() {
 
 #[tokio::test(start_paused = true)]
 async fn grpc_timeouts_keep_their_goodput() {
-    start_at_wall_clock(0).await;
     let (pool, start) = (Arc::new(Semaphore::new(16)), Instant::now());
     let service =
         layer(&Admission::auto()).http().layer(service_fn(move |request: Request<f64>| {
@@ -130,7 +128,6 @@ async fn grpc_timeouts_keep_their_goodput() {
 async fn endless_streams_do_not_hold_up_short_requests() {
     for (seed, streams, rate) in seeds(3).flat_map(|seed| [(seed, 20, 100.0), (seed, 200, 1000.0)])
     {
-        start_at_wall_clock(seed).await;
         let service =
             layer(&Admission::auto()).http().layer(service_fn(async |request: Request<f64>| {
                 sleep(secs(*request.body())).await;

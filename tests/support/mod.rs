@@ -310,13 +310,3 @@ pub fn certificate() -> tempfile::TempDir {
     assert!(output.unwrap().status.success());
     folder
 }
-
-/// Probes follow the wall clock, so this skips to a time of day that depends only on the seed.
-pub async fn start_at_wall_clock(seed: u64) {
-    const CYCLE: u128 = 16_384_000;
-    let (wall, real) =
-        (std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap(), std::time::Instant::now());
-    let now = (wall - real.duration_since(tokio::time::Instant::now().into_std())).as_millis();
-    let wanted = CYCLE + fastrand::Rng::with_seed(seed).u128(..CYCLE);
-    tokio::time::sleep(Duration::from_millis((wanted - now % CYCLE) as u64)).await;
-}

@@ -1,5 +1,6 @@
 //! Takes the snapshot, in steps short enough that requests do not notice.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 use super::fair_shares::Claims;
@@ -8,8 +9,10 @@ use crate::admission::partition::Partition;
 use crate::admission::registry::Registry;
 use crate::admission::routes::Table;
 use crate::admission::sync;
+use crate::episode::RouteSnapshot;
 use crate::name::{Name, NameMap};
-use crate::scheduler::{Cursor, Setbacks, TenantReport};
+use crate::policy::Limits;
+use crate::scheduler::{Cursor, RouteReport, Setbacks, TenantReport};
 
 const TOP: usize = 10;
 const TOP_SUBTENANTS: usize = 5;
@@ -48,30 +51,39 @@ pub(in crate::admission) fn overrides(table: &Table, registry: &Registry) -> Vec
 }
 
 fn describe(partition: &Partition, draining: bool) -> PartitionSnapshot {
-    partition.locked(|state, _| state.scheduler.enter_deferred());
     partition.in_steps(|scheduler, _| scheduler.forget_step() || scheduler.has_due_work());
-    let (mut snapshot, setbacks) = partition.locked(|state, _| {
+    let (mut snapshot, setbacks, episodes, mut routes) = partition.locked(|state, _| {
         let (decision, last) = (state.binding_decision(), state.following.last);
-        let scheduler = &mut state.scheduler;
+        let Limits { observe: observing, capacity, .. } = *state.scheduler.limits();
+        let mut readings = state.scheduler.readings();
         let snapshot = PartitionSnapshot {
             name: Name::clone(&partition.name),
             draining,
-            observing: scheduler.limits().observe,
-            capacity: scheduler.limits().capacity,
-            ceiling: scheduler.ceiling(),
+            observing,
+            capacity,
+            ceiling: readings.ceiling(),
             feed_state: state.following.state,
             adaptive_ceiling: last.map(|last| last.ceiling),
             adaptive_ceiling_age: last.map(|last| sync::now().saturating_duration_since(last.at)),
             decision,
-            rejected_early: scheduler.rejected_early(),
-            rate_limited_for: scheduler.rate_limited_for(None),
-            learned_rate: scheduler.learned_rate(),
-            classes: scheduler.classes(),
-            tracked_tenants: scheduler.tracked_tenants(),
+            rejected_early: readings.rejected_early(),
+            rate_limited_for: readings.rate_limited_for(None),
+            learned_rate: readings.learned_rate(),
+            classes: readings.classes(),
+            tracked_tenants: readings.tracked_tenants(),
             top_tenants: Vec::new(),
+            episodes: Vec::new(),
+            top_routes: Vec::new(),
         };
-        (snapshot, scheduler.recent_setbacks())
+        (snapshot, readings.recent_setbacks(), readings.episodes(), readings.routes())
     });
+    snapshot.episodes = episodes.iter().map(|report| partition.describe(report)).collect();
+    let busyness =
+        |route: &RouteReport| (route.limit.is_some(), f64::from(route.load) + route.usual_load);
+    routes.retain(|route| busyness(route) > (false, 0.0));
+    routes.sort_by(|a, b| busyness(b).partial_cmp(&busyness(a)).unwrap_or(Ordering::Equal));
+    snapshot.top_routes =
+        routes.iter().take(TOP).map(|it| RouteSnapshot::new(it, &partition.finder)).collect();
     snapshot.top_tenants = top_tenants(partition, setbacks, snapshot.ceiling);
     snapshot
 }
@@ -84,7 +96,7 @@ fn top_tenants(
     let mut cursor = Cursor::default();
     let (mut rows, mut claims, mut usage) = (Vec::new(), Claims::default(), 0.0);
     while let Some(reports) =
-        partition.locked(|state, _| state.scheduler.report_step(&mut cursor, true))
+        partition.locked(|state, _| state.scheduler.readings().tenants(&mut cursor, true))
     {
         for report in reports {
             claims.add(&report);
@@ -113,7 +125,7 @@ fn top_tenants(
         recent_share: if usage > 0.0 { report.usage.recent() / usage } else { 0.0 },
         fair_share: fair_share(&report),
         rate_limited_for: partition
-            .locked(|state, _| state.scheduler.rate_limited_for(Some(&report.name))),
+            .locked(|state, _| state.scheduler.readings().rate_limited_for(Some(&report.name))),
         top_subtenants: top_subtenants(partition, &report.name),
         name: report.name,
         in_flight: report.in_flight,
@@ -125,7 +137,7 @@ fn top_tenants(
 }
 
 fn top_subtenants(partition: &Partition, tenant: &Name) -> Vec<SubtenantSnapshot> {
-    let all = partition.locked(|state, _| state.scheduler.subtenants(tenant));
+    let all = partition.locked(|state, _| state.scheduler.readings().subtenants(tenant));
     let mut all =
         Vec::from_iter(all.into_iter().map(|(name, held)| SubtenantSnapshot { name, held }));
     let demand = |subtenant: &SubtenantSnapshot| subtenant.in_flight() + subtenant.queued();

@@ -9,6 +9,7 @@ use std::time::Duration;
 pub(super) use self::collect::overrides;
 pub(super) use self::collect::take;
 use crate::decision::Decision;
+use crate::episode::{Episode, RouteSnapshot};
 use crate::name::Name;
 use crate::policy::Override;
 use crate::rate::Rate;
@@ -90,6 +91,8 @@ pub struct PartitionSnapshot {
     classes: PerClass<Occupancy>,
     tracked_tenants: usize,
     top_tenants: Vec<TenantSnapshot>,
+    episodes: Vec<Episode>,
+    top_routes: Vec<RouteSnapshot>,
 }
 
 impl PartitionSnapshot {
@@ -113,7 +116,8 @@ impl PartitionSnapshot {
         self.capacity
     }
 
-    /// The ceiling in force. It is `usize::MAX` if there is none.
+    /// The ceiling in force. It is `usize::MAX` if there is none. While routes are limited, it is their
+    /// limits with the room for light tenants, plus what the other routes have in flight.
     pub fn ceiling(&self) -> usize {
         self.ceiling
     }
@@ -185,6 +189,18 @@ impl PartitionSnapshot {
     /// let in, named in the policy or not. Those with the most requests in flight and queued come first.
     pub fn top_tenants(&self) -> &[TenantSnapshot] {
         &self.top_tenants
+    }
+
+    /// The last eight spells in which [`adaptive`](crate::PolicyBuilder::adaptive) limited routes, or in
+    /// observe mode would have. The newest comes first.
+    pub fn episodes(&self) -> &[Episode] {
+        &self.episodes
+    }
+
+    /// Under [`adaptive`](crate::PolicyBuilder::adaptive), the ten routes with the most in flight. Limited
+    /// ones come first.
+    pub fn top_routes(&self) -> &[RouteSnapshot] {
+        &self.top_routes
     }
 }
 

@@ -262,7 +262,7 @@ mod tests {
         }
         let mut levels = crate::admission::Levels::default();
         (levels.queued, levels.kept_free) = (1, 6);
-        let (timings, samples) = (Default::default(), [].into_iter().collect());
+        let (timings, samples) = Default::default();
         let decision = controller.step(&Observation {
             now: Instant::now(),
             elapsed,

@@ -15,7 +15,7 @@ pub(crate) use self::overrides::Throttle;
 pub(crate) use self::weight_factors::WeightFactors;
 use self::weight_factors::scale;
 use super::clock::Time;
-use super::event::{Events, Labels, Warning};
+use super::event::{Events, Labels, Notice};
 use crate::name::{Name, NameMap};
 use crate::policy::{Charge, Limits, Rules, TenantRules, WeightTable};
 use crate::rate::{Measure, Rate, RateSet};
@@ -186,7 +186,7 @@ impl Config {
         let unknown_tier = ticket.tier.as_ref().filter(|_| tier.is_none());
         if let Some(name) = unknown_tier.filter(|_| !self.has_warned_of_tier) {
             self.has_warned_of_tier = true;
-            out.warn(Warning::UnknownTier(name.clone()));
+            out.notify(Notice::UnknownTier(name.clone()));
         }
         let ticket_weight = ticket.weight.unwrap_or(Weight::ONE);
         let config = match known.filter(|known| known.version == self.version && known.tier == tier)
@@ -266,7 +266,7 @@ impl Config {
         for named in in_policy.into_iter().chain(in_override) {
             let warned = &mut self.warned_of_case;
             if warned.len() < MAX_WARNINGS && warned.insert(named.clone(), ()).is_none() {
-                out.warn(Warning::CaseMismatch { named: named.clone(), seen: seen.clone() });
+                out.notify(Notice::CaseMismatch { named: named.clone(), seen: seen.clone() });
             }
         }
     }
@@ -298,13 +298,10 @@ impl Config {
         ticket.timeout.map_or(longest, |own| own.min(longest))
     }
 
-    /// Whether `group` could be other than `None`.
-    #[inline]
-    pub(super) fn may_group(&self, ticket: &Ticket, tenant: &TenantConfig) -> bool {
-        ticket.group.is_some() || tenant.group.is_some() || self.rules.other_weight.is_some()
-    }
-
     pub(super) fn group(&self, ticket: &Ticket, tenant: &TenantConfig) -> Option<GroupChoice> {
+        if ticket.group.is_none() && tenant.group.is_none() && self.rules.other_weight.is_none() {
+            return None;
+        }
         let declared = |name: &Name| Some(GroupChoice { name: name.clone(), is_undeclared: false });
         if let Some(position) = tenant.group {
             return declared(self.rules.groups.name_at(position));

@@ -12,7 +12,9 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use self::operations::{Constants, Operation, Setup, constants, operation, setup};
 use self::reference::{Reference, Stage};
-use super::{CapShares, Cursor, Event, Events, Kind, Outcome, Scheduler, Throttle, Time};
+use super::{
+    Allocation, CapShares, Chore, Event, Events, Kind, Outcome, Patience, Scheduler, Throttle, Time,
+};
 use crate::name::Name;
 
 use crate::rejection::Reason;
@@ -63,7 +65,7 @@ impl Run {
 
         self.apply(operation, &mut events);
         self.scheduler.trim();
-        self.reference.check(&self.scheduler);
+        self.reference.check(&mut self.scheduler);
     }
 
     fn apply(&mut self, operation: &Operation, events: &mut Events) {
@@ -82,11 +84,14 @@ impl Run {
         let Self { scheduler, reference, .. } = self;
         match (operation, target.map(|position| (position, reference.requests[position].id))) {
             (Operation::Arrive(ticket), _) => {
-                let result = scheduler.arrive(ticket, events).map(|request| request.id);
+                let result =
+                    scheduler.arrive(ticket, Patience::Waits, events).map(|request| request.id);
                 return reference.arrive(ticket, result, &take(events));
             }
             (Operation::TryRun(ticket), _) => {
-                let result = scheduler.try_start(ticket, events).map(|request| request.id);
+                let result = scheduler
+                    .arrive(ticket, Patience::NowOrNever, events)
+                    .map(|request| request.id);
                 reference.try_start(ticket, result, &take(events));
                 if let Ok(id) = result {
                     reference.poll(reference.position(id), scheduler.collect(id).map(|_| Ok(())));
@@ -106,33 +111,33 @@ impl Run {
                 reference.cancel(position);
             }
             (&Operation::Meter(_, cost), Some((position, id))) => {
-                scheduler.meter(id, cost);
+                scheduler.running(id).meter(cost);
                 reference.meter(position, cost);
             }
             (&Operation::Conclude(_, outcome), Some((position, id))) => {
-                scheduler.conclude_early(id, outcome, events);
+                scheduler.running(id).conclude_early(outcome, events);
                 reference.conclude(position, outcome);
             }
             (Operation::Hold(_), Some((position, id))) => {
-                assert!(scheduler.add_guard(id));
+                assert!(scheduler.running(id).add_guard());
                 reference.add_guard(position);
             }
             (&Operation::Release(nth), Some((position, id))) => {
-                scheduler.release(id, reference.release(position, nth % 2 == 0), events);
+                scheduler.running(id).release(reference.release(position, nth % 2 == 0), events);
             }
             (&Operation::Revise(ceiling), _) => {
                 reference.adaptive_ceiling = ceiling;
-                scheduler.set_adaptive_ceiling(ceiling, events);
+                scheduler.set_ceiling(ceiling, events);
             }
             (Operation::Reconfigure(setup), _) => {
                 let (rules, limits) = setup.build(self.constants);
                 reference.reconfigure(rules.clone(), limits.clone());
-                let (_, mut progress) = scheduler.reconfigure(rules, limits, self.now);
-                while scheduler.reconfigure_step(&mut progress, events) {}
-                scheduler.set_adaptive_ceiling(reference.adaptive_ceiling, events);
+                let (mut chore, _) = Chore::reconfigure(scheduler, rules, limits, self.now);
+                while chore.step(scheduler, events) {}
+                scheduler.set_ceiling(reference.adaptive_ceiling, events);
             }
             (Operation::Progress(_), Some((position, id))) => {
-                scheduler.progress(id);
+                scheduler.running(id).progress();
                 reference.progress(position);
             }
             (&Operation::Override { tenant, max_in_flight, lifetime, evict }, _) => {
@@ -141,25 +146,24 @@ impl Run {
                     max_in_flight.map(|max_in_flight| Throttle::to(max_in_flight, expiry));
                 reference.set_override(&Name::new(tenant), throttle, evict);
                 let tenant = Name::new(tenant);
-                let mut left = scheduler.set_override(&tenant, throttle, events);
-                while evict && scheduler.evict_step(&tenant, Reason::Blocked, &mut left, events) {}
-                scheduler.resume(events);
+                let eviction = evict.then_some(Reason::Blocked);
+                let mut chore = Chore::set_override(scheduler, &tenant, throttle, eviction, events);
+                while chore.step(scheduler, events) {}
             }
             (&Operation::Share { spare, cap }, _) => {
                 // The two apply one after the other, and each may start requests.
                 let mut caps = CapShares::default();
                 caps.tenants.extend(cap.map(|cap| (Name::new("a"), cap)));
                 reference.share_caps(&caps);
-                scheduler.set_cap_shares(&caps, events);
+                Allocation { spare, caps, ..Allocation::default() }.apply(scheduler, events);
                 reference.follow(&take(events));
                 reference.spare_share = spare;
-                scheduler.set_spare_share(spare);
-                scheduler.set_adaptive_ceiling(reference.adaptive_ceiling, events);
+                scheduler.set_ceiling(reference.adaptive_ceiling, events);
             }
             (Operation::Close, _) => {
                 reference.closed = true;
-                let mut cursor = Cursor::default();
-                while scheduler.close_step(&mut cursor, events) {}
+                let mut chore = Chore::close();
+                while chore.step(scheduler, events) {}
             }
             _ => {}
         }
@@ -175,12 +179,12 @@ impl Run {
             self.step(&Operation::Release(0));
         }
         let (scheduler, events) = (&mut self.scheduler, &mut Events::default());
-        scheduler.queue.forgive_debts();
+        scheduler.ledger.queue.forgive_debts();
         scheduler.tick(self.now.plus(Duration::from_secs(3600)), events);
         while scheduler.forget_step() {}
         assert_eq!(scheduler.next_deadline(), Time::NEVER);
-        assert_eq!((scheduler.tracked_tenants(), scheduler.tenants.waiting()), (0, 0));
-        assert!(scheduler.requests.is_empty() && scheduler.queue.remembers_nothing());
+        assert_eq!((scheduler.ledger.tenants.len(), scheduler.ledger.tenants.waiting()), (0, 0));
+        assert!(scheduler.ledger.requests.is_empty() && scheduler.ledger.queue.remembers_nothing());
     }
 }
 

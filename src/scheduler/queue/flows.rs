@@ -9,7 +9,6 @@ use crate::name::Name;
 use crate::policy::Charge;
 use crate::scheduler::config::{Config, GroupChoice, TenantConfig};
 use crate::scheduler::ids::{EntryId, EntryKey, LaneId, TenantId};
-use crate::scheduler::slots::Eligibility;
 use crate::scheduler::store::{Cursor, Id, List, Table};
 use crate::ticket::{Class, PerClass};
 
@@ -54,6 +53,16 @@ impl AsRef<Name> for Group {
     fn as_ref(&self) -> &Name {
         &self.name
     }
+}
+
+/// Which slots a tenant may take, given those that it holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Eligibility {
+    Capped,
+    #[default]
+    Ordinary,
+    /// It has nothing in flight, and the policy keeps headroom for such tenants.
+    EmptyHanded,
 }
 
 /// The queue's part of a tenant's record.

@@ -1,15 +1,16 @@
-//! Lanes: the queue of one class in one profile, and the choice between profiles.
+//! Lanes: the queue of one class in one profile under one learned limit, and the choice between them.
 
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
 use super::hold_time::HoldTime;
 use super::wfq::{LevelId, Tree};
+use crate::adaptive::LIMITS;
 use crate::name::Name;
 use crate::policy::Rules;
 use crate::scheduler::clock::Time;
 use crate::scheduler::event::Labels;
-use crate::scheduler::ids::LaneId;
+use crate::scheduler::ids::{LaneId, LimitSet};
 use crate::scheduler::store::RETAINED;
 use crate::ticket::Class;
 
@@ -70,16 +71,20 @@ struct Profile {
     label: u16,
 }
 
-/// Invariant: there is a lane for each class of each profile, and the default profile comes first.
+/// Invariant: there is a lane for each class and limit of each profile, and the default profile comes first.
+#[derive(Default)]
 pub(super) struct Lanes {
     profiles: Vec<Profile>,
     by_position: Vec<u32>,
     lanes: Vec<Lane>,
+    /// How many requests wait under no limit and under each, and where there are any.
+    waiting: [u32; LIMITS + 1],
+    in_use: LimitSet,
 }
 
 impl Lanes {
     pub(super) fn new<T>(rules: &Rules, tree: &mut Tree<T>) -> Self {
-        let mut lanes = Self { profiles: Vec::new(), by_position: Vec::new(), lanes: Vec::new() };
+        let mut lanes = Self::default();
         lanes.add(Name::OTHER, tree);
         lanes.declare(rules, tree);
         lanes
@@ -93,8 +98,10 @@ impl Lanes {
         self.by_position.clear();
         for (position, name) in (0..).zip(rules.profiles.names()) {
             let is_unused = |index: usize| {
-                let is_empty = |class| tree.is_empty(self[LaneId::new(index as u32, class)].root);
-                self.profiles[index].position.is_none() && Class::ALL.into_iter().all(is_empty)
+                let mut lanes =
+                    self.lanes.chunks(LaneId::IN_A_PROFILE as usize).skip(index).take(1).flatten();
+                self.profiles[index].position.is_none()
+                    && lanes.all(|lane| tree.is_empty(lane.root))
             };
             let index = (self.profiles.iter().position(|profile| profile.name == *name))
                 .or_else(|| (1..self.profiles.len()).find(|&index| is_unused(index)))
@@ -109,7 +116,7 @@ impl Lanes {
     }
 
     fn add<T>(&mut self, name: Name, tree: &mut Tree<T>) -> usize {
-        self.lanes.extend(Class::ALL.map(|_| Lane {
+        self.lanes.extend((0..LaneId::IN_A_PROFILE).map(|_| Lane {
             root: tree.add_root(),
             arrivals: VecDeque::new(),
             holds: HoldTime::UNKNOWN,
@@ -137,18 +144,42 @@ impl Lanes {
         self.profiles.len() > 1
     }
 
-    pub(super) fn of_class(&self, class: Class) -> impl Iterator<Item = LaneId> + use<> {
-        (0..self.profiles.len() as u32).map(move |profile| LaneId::new(profile, class))
+    /// Counts a request that begins to wait in the lane, or ends its wait.
+    pub(super) fn count(&mut self, lane: LaneId, change: i32) {
+        let waiting = &mut self.waiting[lane.limit().map_or(0, |id| id + 1)];
+        *waiting = waiting.wrapping_add_signed(change);
+        if *waiting == 0 {
+            self.in_use.remove(lane.limit())
+        } else {
+            self.in_use.insert(lane.limit())
+        }
+    }
+
+    pub(super) fn waiting_under(&self, limit: usize) -> u32 {
+        self.waiting[limit + 1]
+    }
+
+    /// The class's lanes in which a request may be waiting, but for those under the `closed` limits.
+    pub(super) fn of_class(
+        &self,
+        class: Class,
+        closed: LimitSet,
+    ) -> impl Iterator<Item = LaneId> + use<> {
+        let (profiles, limits) =
+            (0..self.profiles.len() as u32, self.in_use.without(closed).iter());
+        let under = move |lane: LaneId| {
+            limits.clone().map(move |limit| limit.map_or(lane, |id| lane.under(id)))
+        };
+        profiles.flat_map(move |profile| under(LaneId::new(profile, class)))
     }
 
     /// The lane of this class with the oldest arrival, and that arrival.
-    #[inline]
-    pub(super) fn oldest(&self, class: Class) -> Option<(Time, LaneId)> {
+    pub(super) fn oldest(&self, class: Class, closed: LimitSet) -> Option<(Time, LaneId)> {
         let oldest_in = |lane: LaneId| Some((*self[lane].arrivals.front()?, lane));
-        if !self.has_profiles() {
+        if !self.has_profiles() && self.in_use.iter().eq([None]) {
             return oldest_in(self.find(None, class));
         }
-        self.of_class(class).filter_map(oldest_in).min_by_key(|&(arrival, _)| arrival)
+        self.of_class(class, closed).filter_map(oldest_in).min_by_key(|&(arrival, _)| arrival)
     }
 }
 
@@ -184,8 +215,12 @@ mod tests {
         let mut lanes = Lanes::new(&rules(&["a", "b"]), &mut tree);
         let lane = lanes.find(Some(1), Class::Bulk);
         lanes[lane].add_arrival(Time::ZERO);
+        lanes.count(lane, 1);
         lanes.declare(&rules(&["b", "c"]), &mut tree);
-        assert_eq!(lanes.oldest(Class::Bulk), Some((Time::ZERO, lanes.find(Some(0), Class::Bulk))));
+        assert_eq!(
+            lanes.oldest(Class::Bulk, LimitSet::default()),
+            Some((Time::ZERO, lanes.find(Some(0), Class::Bulk)))
+        );
         assert_eq!((lanes.label(lane), lanes.profiles.len()), (0, 3));
     }
 }

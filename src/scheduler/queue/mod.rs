@@ -17,21 +17,24 @@ mod wfq;
 
 use self::demand::Rounds;
 use self::displacement::Displacement;
+pub(super) use self::flows::{Eligibility, Owner, TenantFlows};
 use self::flows::{Flow, FlowId, Flows, Surroundings, Tail};
-pub(super) use self::flows::{Owner, TenantFlows};
 use self::lanes::Lanes;
 use self::profile_shares::ProfileShares;
 use self::ranking::{AccountId, Measure, Scope};
 use self::wfq::{Adjustment, ChargeContext, ContendedClock, Set, Start};
 use super::clock::Time;
 use super::config::{Config, GroupChoice, TenantConfig};
-use super::ids::{EntryId, EntryKey, LaneId, RequestId, TenantId};
+use super::ids::{EntryId, EntryKey, LaneId, LimitSet, Pick, RequestId, TenantId};
 use super::report::Occupancy;
-use super::slots::Eligibility;
 use super::store::{Arena, Cursor, Links};
+use crate::adaptive::LimitId;
 use crate::name::{Name, NameMap};
-use crate::policy::{Charge, Rules};
+use crate::policy::{Charge, Limits, Rules};
 use crate::ticket::{Class, PerClass};
+
+/// A tenant's newest preemptible requests are searched this far for one under a certain limit.
+const PREEMPTION_SEARCH: usize = 32;
 
 /// The queue's record of a request that waits or runs.
 struct Entry {
@@ -90,6 +93,14 @@ pub(super) struct Offer {
     pub(super) waiting_since: Time,
 }
 
+/// The request whose turn it is.
+#[derive(Clone, Copy)]
+pub(crate) struct Choice {
+    pub(super) class: Class,
+    pub(super) offer: Offer,
+    pub(super) pick: Pick,
+}
+
 /// What a waiting request is given.
 #[derive(Clone, Copy)]
 pub(super) struct Allotment {
@@ -130,9 +141,9 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn new(rules: &Rules, seed: u64) -> Self {
+    pub(super) fn new(rules: &Rules, limits: &Limits, seed: u64) -> Self {
         let mut flows = Flows::new(rules.charge, seed);
-        Self {
+        let mut queue = Self {
             entries: Arena::default(),
             queued: 0,
             by_class: PerClass::default(),
@@ -148,7 +159,9 @@ impl Queue {
             rounds: Rounds::default(),
             // Its draws are no secret worth keeping, and a fixed seed makes runs repeatable.
             rng: fastrand::Rng::with_seed(0),
-        }
+        };
+        queue.configure(rules, limits);
+        queue
     }
 
     #[cfg(test)]
@@ -156,13 +169,23 @@ impl Queue {
         self.entries.len() == 0 && self.flows.is_empty() && !self.is_contended()
     }
 
-    pub(super) fn declare_profiles(&mut self, rules: &Rules) {
+    pub(super) fn configure(&mut self, rules: &Rules, limits: &Limits) {
         self.lanes.declare(rules, &mut self.flows.tree);
+        // A limited route's backlog is always the oldest, so by age it would shut the open routes out.
+        let is_shared =
+            if self.lanes.has_profiles() { limits.share_profiles } else { limits.adaptive };
+        let shares = self.profile_shares.take().unwrap_or_default();
+        self.profile_shares = is_shared.then_some(shares);
     }
 
-    pub(super) fn share_profiles(&mut self, is_on: bool) {
-        let shares = self.profile_shares.take().unwrap_or_default();
-        self.profile_shares = (is_on && self.lanes.has_profiles()).then_some(shares);
+    pub(super) fn waiting_under(&self, limit: LimitId) -> u32 {
+        self.lanes.waiting_under(limit)
+    }
+
+    /// How many requests the tenant has running and waiting in the lane.
+    pub(super) fn presence(&self, tenant: &TenantFlows, lane: LaneId) -> u32 {
+        let flows = self.flows.of(tenant).filter(|&id| self.flows.tree[id].lane == lane);
+        flows.map(|id| self.flows.tree[id].queued + self.flows.tree.running(id)).sum()
     }
 
     #[inline]
@@ -281,6 +304,7 @@ impl Queue {
         *queued += 1;
         self.queued += 1;
         self.by_class[lane.class()] += 1;
+        self.lanes.count(*lane, 1);
         self.latest = self.latest.max(arrival);
         if tenant.eligibility != Eligibility::Capped {
             *arrivals += 1;
@@ -354,6 +378,7 @@ impl Queue {
         *queued -= 1;
         self.queued -= 1;
         self.by_class[lane.class()] -= 1;
+        self.lanes.count(*lane, -1);
         debug_assert!(arrivals <= queued && self.queued == self.by_class.0.iter().sum::<usize>());
         let (account, class, has_no_arrivals) = (*account, lane.class(), *arrivals == 0);
         if !self.entries[id].is_standing {
@@ -422,21 +447,25 @@ impl Queue {
         tree[id].arrivals = u32::from(head.is_some());
     }
 
-    /// The class's next request in the ordinary order.
+    /// The class's next request in the ordinary order, leaving out those under the `closed` limits.
     #[inline]
-    pub(super) fn offer(&mut self, class: Class) -> Option<Offer> {
-        let (waiting_since, mut lane) = self.lanes.oldest(class)?;
+    pub(super) fn offer(&mut self, class: Class, closed: LimitSet) -> Option<Offer> {
+        let (waiting_since, mut lane) = self.lanes.oldest(class, closed)?;
         if let Some(shares) = &mut self.profile_shares {
-            lane = shares.pick(&self.lanes, class, self.clock.context(0).now)?;
+            lane = shares.pick(&self.lanes, class, closed, self.clock.context(0).now)?;
         }
         Some(Offer { waiting_since, ..self.pick(lane, Set::All)? })
     }
 
     /// The class's next request among tenants with nothing in flight. A lane's oldest arrival may be
     /// another tenant's, so this compares each lane's candidate.
-    pub(super) fn offer_of_empty_handed(&mut self, class: Class) -> Option<Offer> {
+    pub(super) fn offer_of_empty_handed(
+        &mut self,
+        class: Class,
+        closed: LimitSet,
+    ) -> Option<Offer> {
         let offers =
-            self.lanes.of_class(class).filter_map(|lane| self.pick(lane, Set::EmptyHanded));
+            self.lanes.of_class(class, closed).filter_map(|lane| self.pick(lane, Set::EmptyHanded));
         offers.min_by_key(|offer| offer.waiting_since)
     }
 
@@ -553,13 +582,23 @@ impl Queue {
     }
 
     /// The newest preemptible request of the group, then tenant, with the most slots per weight.
-    pub(super) fn preemption_victim(&mut self, class: Class) -> Option<RequestId> {
+    /// With a `limit`, the request must be under that.
+    pub(super) fn preemption_victim(
+        &mut self,
+        class: Class,
+        limit: Option<LimitId>,
+    ) -> Option<RequestId> {
         let ranking = &mut self.flows.ranking;
         let mut account = ranking.first(Measure::Running, Scope { class, group: None })?;
         if ranking[account].tenant().is_none() {
             account = ranking.first(Measure::Running, Scope { class, group: Some(account) })?;
         }
-        Some(self.entries[ranking.preemptible(account).last?].request)
+        let newest = ranking.preemptible(account).last;
+        let entries = std::iter::successors(newest, |&id| self.entries[id].links.previous);
+        let mut entries = entries.take(PREEMPTION_SEARCH).map(|id| &self.entries[id]);
+        let is_under =
+            |entry: &&Entry| limit.is_none() || self.flows.tree[entry.flow].lane.limit() == limit;
+        Some(entries.find(is_under)?.request)
     }
 
     /// Who should give up a place in the full queue to an arriving request. If nobody should, the
@@ -746,8 +785,8 @@ pub(super) mod tests {
 
     impl Fixture {
         pub(in crate::scheduler) fn new(policy: PolicyBuilder) -> Self {
-            let queue = Queue::new(&policy.clone().build().unwrap().rules, 1);
-            Self { config: Config::of(policy), queue }
+            let config = Config::of(policy);
+            Self { queue: Queue::new(config.rules(), config.limits(), 1), config }
         }
 
         pub(in crate::scheduler) fn enqueue(
@@ -783,10 +822,17 @@ pub(super) mod tests {
         let ticket = Ticket::new("acme").group("team");
         let entry = fixture.enqueue(&ticket, &mut flows, Eligibility::Capped);
         let queue = &mut fixture.queue;
-        assert!(queue.len() == 1 && !queue.is_contended() && queue.offer(Class::Default).is_none());
+        assert!(
+            queue.len() == 1
+                && !queue.is_contended()
+                && queue.offer(Class::Default, LimitSet::default()).is_none()
+        );
 
         queue.set_eligibility(&mut flows, Eligibility::Ordinary);
-        assert_eq!(queue.offer(Class::Default).map(|offer| offer.entry), Some(entry));
+        assert_eq!(
+            queue.offer(Class::Default, LimitSet::default()).map(|offer| offer.entry),
+            Some(entry)
+        );
         queue.withdraw(entry, &mut flows);
         assert!(!queue.remembers_nothing());
         queue.forget(&mut flows);

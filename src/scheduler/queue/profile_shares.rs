@@ -2,7 +2,7 @@
 //! queueing as in [`wfq`](super::wfq), but with so few rivals that each is simply looked at.
 
 use super::lanes::Lanes;
-use crate::scheduler::ids::LaneId;
+use crate::scheduler::ids::{LaneId, LimitSet};
 use crate::ticket::{Class, PerClass};
 
 /// Slot time, in contended microseconds.
@@ -40,15 +40,22 @@ impl ProfileShares {
     pub(super) fn start(&mut self, lanes: &Lanes, lane: LaneId, now: u64) {
         let (class, served) = (lane.class(), self.sync(lanes, lane, now));
         // It may have started out of turn, and those that wait must keep what they are owed.
-        let ready = lanes.of_class(class).filter(|&other| lanes[other].is_ready());
+        let all = || lanes.of_class(class, LimitSet::default());
+        let ready = all().filter(|&other| lanes[other].is_ready());
         let least = ready.map(|other| self.sync(lanes, other, now)).min().unwrap_or(served);
-        let allowance: u128 = lanes.of_class(class).map(|other| outstanding(lanes, other, 1)).sum();
+        let allowance: u128 = all().map(|other| outstanding(lanes, other, 1)).sum();
         self.floor[class] = self.floor[class].max(least.saturating_sub(allowance));
     }
 
     /// The lane with the least slot time, among those with a request that is ready.
-    pub(super) fn pick(&mut self, lanes: &Lanes, class: Class, now: u64) -> Option<LaneId> {
-        let ready = lanes.of_class(class).filter(|&lane| lanes[lane].is_ready());
+    pub(super) fn pick(
+        &mut self,
+        lanes: &Lanes,
+        class: Class,
+        closed: LimitSet,
+        now: u64,
+    ) -> Option<LaneId> {
+        let ready = lanes.of_class(class, closed).filter(|&lane| lanes[lane].is_ready());
         ready.min_by_key(|&lane| self.sync(lanes, lane, now) + outstanding(lanes, lane, 0))
     }
 }

@@ -9,8 +9,7 @@ use crate::ticket::{Class, PerClass};
 pub(super) struct Deadline {
     pub(super) at: Time,
     place: Place,
-    /// Another list may use these while the deadline is not in the queue.
-    pub(super) links: Links<RequestKey>,
+    links: Links<RequestKey>,
 }
 
 #[derive(Clone, Copy, PartialEq)]

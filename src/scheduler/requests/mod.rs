@@ -1,7 +1,4 @@
 //! Every request, from its arrival until its future or permit lets go of it.
-//!
-//! A request that starts while nothing waits is *deferred*: it holds a slot and counts for its
-//! tenant, but has no entry in the queue and no deadline yet. Most such requests end that way.
 
 mod deadlines;
 
@@ -10,10 +7,9 @@ use std::time::Duration;
 
 use self::deadlines::{Deadline, Deadlines, HasDeadline};
 use super::clock::{Time, Wait};
-use super::config::GroupChoice;
-use super::ids::{EntryId, LaneId, RequestId, RequestKey, TenantId};
-use super::slots::Turn;
-use super::store::{Arena, Cursor, Id, List};
+use super::ids::{EntryId, LaneId, Pick, RequestId, RequestKey, TenantId};
+use super::routes::RouteId;
+use super::store::{Arena, Cursor, Id};
 use crate::name::Name;
 use crate::rejection::Verdict;
 use crate::ticket::MAX_COST;
@@ -21,9 +17,6 @@ use crate::ticket::MAX_COST;
 /// A grant is not reclaimed for at least this long. One that is made just before the deadline, or
 /// for a ticket that will not wait at all, can then still be collected.
 pub(super) const COLLECTION_GRACE: Duration = Duration::from_millis(10);
-/// This bounds the work of the first request that has to wait.
-const MAX_DEFERRED: usize = 1024;
-
 /// Refers to a request without owning it, and to nothing once that request has ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(C, packed(4))] // So that a permit takes 32 bytes, not 40.
@@ -56,10 +49,13 @@ pub(crate) struct Dismissal {
     pub(crate) waited: Wait,
 }
 
-/// Where in the queue a deferred request will be counted, beyond its tenant and lane.
-pub(super) struct Placement {
-    pub(super) group: Option<GroupChoice>,
-    pub(super) subtenant: Option<Name>,
+/// What a request is given.
+#[derive(Clone, Copy)]
+pub(super) struct Grant {
+    pub(super) slots: u16,
+    pub(super) pick: Pick,
+    /// Whether it counts among the light tenants' requests under its limit.
+    pub(super) is_light: bool,
 }
 
 pub(super) struct Request {
@@ -70,19 +66,21 @@ pub(super) struct Request {
     pub(super) cost: u64,
     /// It is unique among the partition's requests.
     pub(super) arrival: Time,
-    /// It is `None` while the request is deferred.
-    pub(super) entry: Option<EntryId>,
-    pub(super) turn: Turn,
+    /// It is valid while the request holds a place or a slot.
+    pub(super) entry: EntryId,
+    pub(super) pick: Pick,
+    pub(super) is_light: bool,
     pub(super) preemptible: bool,
-    /// A hash of the ticket's route, or zero.
-    pub(super) route: u16,
+    /// It is `None` unless the policy tells routes apart.
+    pub(super) route: Option<RouteId>,
+    /// A hash of its tenant, subtenant and route.
+    pub(super) client: u32,
     /// Whether its wait ends early, to leave time for an answer.
     pub(super) has_short_wait: bool,
     /// The slots that it asks for, and then those that it holds.
     pub(super) slots: u16,
     /// Whether it stands for a ready tenant, and has not been given out as a turn yet.
     pub(super) is_standing: bool,
-    placement: Option<Id<Placement>>,
     deadline: Deadline,
 }
 
@@ -124,8 +122,8 @@ pub(super) struct NewRequest {
     pub(super) cost: u64,
     pub(super) arrival: Time,
     pub(super) deadline: Time,
-    pub(super) route: u16,
-    pub(super) has_short_wait: bool,
+    pub(super) route: Option<RouteId>,
+    pub(super) client: u32,
     pub(super) slots: u16,
 }
 
@@ -157,6 +155,15 @@ impl Request {
         }
     }
 
+    pub(super) fn has_slot(&self) -> bool {
+        matches!(self.stage, Stage::Granted { .. } | Stage::Running(_))
+    }
+
+    /// Whether it holds a place or a slot.
+    pub(super) fn is_live(&self) -> bool {
+        !matches!(self.stage, Stage::Rejected(_) | Stage::Revoked(_))
+    }
+
     /// The part of the estimate that metering and settlement have not yet replaced.
     pub(super) fn provisional_cost(&self) -> u64 {
         match self.stage {
@@ -167,115 +174,59 @@ impl Request {
     }
 }
 
-/// Invariants: a request that holds a place or a slot either has an entry or is in `deferred`. Only
-/// a request with an entry is in `deadlines`. A guarded request has no deadline and is not preemptible.
+/// Invariant: a guarded request has no deadline and is not preemptible.
 pub(super) struct Requests {
     items: Arena<Request, RequestKey>,
     deadlines: Deadlines,
-    /// In the order of arrival.
-    deferred: List<RequestKey>,
-    deferred_count: usize,
-    placements: Arena<Placement>,
     dismissals: Arena<Dismissal>,
 }
 
 impl Requests {
     pub(super) fn new() -> Self {
-        Self {
-            items: Arena::default(),
-            deadlines: Deadlines::new(),
-            deferred: List::default(),
-            deferred_count: 0,
-            placements: Arena::default(),
-            dismissals: Arena::default(),
-        }
+        Self { items: Arena::default(), deadlines: Deadlines::new(), dismissals: Arena::default() }
     }
 
     #[cfg(test)]
     pub(super) fn is_empty(&self) -> bool {
-        self.items.len() + self.placements.len() + self.dismissals.len() == 0
+        self.items.len() + self.dismissals.len() == 0
     }
 
-    #[inline]
-    fn insert(&mut self, new: NewRequest, stage: Stage, preemptible: bool) -> RequestRef {
-        let NewRequest { tenant, lane, cost, arrival, deadline, route, has_short_wait, slots } =
-            new;
+    /// Adds a waiting request. The caller must `attach` its entry.
+    pub(super) fn insert(&mut self, new: NewRequest) -> RequestRef {
+        let NewRequest { tenant, lane, cost, arrival, deadline, route, client, slots } = new;
         let id = self.items.insert(Request {
-            stage,
+            stage: Stage::Waiting,
             tenant,
             lane,
             cost,
             arrival,
-            entry: None,
-            turn: Turn::Ordinary,
-            preemptible,
+            entry: EntryId::UNSET,
+            pick: Pick::Ordinary,
+            is_light: false,
+            preemptible: false,
             route,
-            has_short_wait,
+            client,
+            has_short_wait: false,
             slots,
             is_standing: false,
-            placement: None,
             deadline: Deadline::new(deadline),
         });
         RequestRef { id, arrival }
     }
 
-    /// Adds a waiting request. The caller must `attach` its entry.
-    #[inline]
-    pub(super) fn insert_waiting(&mut self, new: NewRequest) -> RequestRef {
-        self.insert(new, Stage::Waiting, false)
-    }
-
-    /// Adds a request that has been granted a slot, as deferred.
-    #[inline]
-    pub(super) fn insert_deferred(&mut self, new: NewRequest, preemptible: bool) -> RequestRef {
-        let request = self.insert(new, Stage::Granted { waited: Wait::default() }, preemptible);
-        self.deferred.push(&mut self.items, Request::links, request.id);
-        self.deferred_count += 1;
-        request
-    }
-
-    pub(super) fn set_standing(&mut self, id: RequestId, is_standing: bool) {
-        self.items[id].is_standing = is_standing;
+    pub(super) fn set_waiting(&mut self, id: RequestId, has_short_wait: bool, is_standing: bool) {
+        (self.items[id].has_short_wait, self.items[id].is_standing) = (has_short_wait, is_standing);
     }
 
     pub(super) fn reference(&self, id: RequestId) -> RequestRef {
         RequestRef { id, arrival: self[id].arrival }
     }
 
-    pub(super) fn set_placement(&mut self, id: RequestId, placement: Placement) {
-        self.items[id].placement = Some(self.placements.insert(placement));
-    }
-
-    #[inline]
-    pub(super) fn oldest_deferred(&self) -> Option<RequestId> {
-        self.deferred.first
-    }
-
-    #[inline]
-    pub(super) fn has_too_many_deferred(&self) -> bool {
-        self.deferred_count > MAX_DEFERRED
-    }
-
-    pub(super) fn placement(&self, id: RequestId) -> Option<&Placement> {
-        Some(&self.placements[self.items[id].placement?])
-    }
-
-    /// Takes a request off the deferred list, because it ends or is about to get an entry.
-    #[inline]
-    pub(super) fn undefer(&mut self, id: RequestId) {
-        if let Some(placement) = self.items[id].placement.take() {
-            self.placements.remove(placement);
-        }
-        self.deferred.remove(&mut self.items, Request::links, id);
-        self.deferred_count -= 1;
-    }
-
     /// Gives a request its entry in the queue, and starts to watch its deadline.
     #[inline]
     pub(super) fn attach(&mut self, id: RequestId, entry: EntryId) {
         let request = &mut self.items[id];
-        debug_assert!(request.entry.is_none());
-        request.entry = Some(entry);
+        request.entry = entry;
         let (class, at) = (request.lane.class(), request.deadline.at);
         self.deadlines.insert(&mut self.items, id, class, at);
     }
@@ -286,7 +237,6 @@ impl Requests {
     }
 
     pub(super) fn set_deadline(&mut self, id: RequestId, at: Time) {
-        debug_assert!(self.items[id].entry.is_some() || at == Time::NEVER);
         self.clear_deadline(id);
         let class = self.items[id].lane.class();
         self.deadlines.insert(&mut self.items, id, class, at);
@@ -304,20 +254,15 @@ impl Requests {
     }
 
     /// Gives a waiting request its slot.
-    #[inline]
-    pub(super) fn grant(
-        &mut self,
-        id: RequestId,
-        slots: u16,
-        turn: Turn,
-        preemptible: bool,
-        now: Time,
-    ) {
+    pub(super) fn grant(&mut self, id: RequestId, grant: Grant, preemptible: bool, waited: Wait) {
         let request = &mut self.items[id];
         debug_assert!(matches!(request.stage, Stage::Waiting));
-        request.stage = Stage::Granted { waited: Wait::between(request.arrival, now) };
-        (request.slots, request.turn, request.preemptible) = (slots, turn, preemptible);
-        if request.deadline.at < now.plus(COLLECTION_GRACE) {
+        (request.stage, request.preemptible) = (Stage::Granted { waited }, preemptible);
+        Grant { slots: request.slots, pick: request.pick, is_light: request.is_light } = grant;
+    }
+
+    pub(super) fn allow_for_collection(&mut self, id: RequestId, now: Time) {
+        if self.items[id].deadline.at < now.plus(COLLECTION_GRACE) {
             self.set_deadline(id, now.plus(COLLECTION_GRACE));
         }
     }
@@ -458,38 +403,5 @@ impl Index<RequestId> for Requests {
     #[inline]
     fn index(&self, id: RequestId) -> &Request {
         &self.items[id]
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::ticket::Class;
-
-    #[test]
-    fn a_deferred_grant_has_no_deadline_until_it_gets_an_entry() {
-        let (mut requests, deadline) = (Requests::new(), Time::ZERO.plus(COLLECTION_GRACE));
-        let (tenant, entry) = (Arena::default().insert(()), Arena::default().insert(()));
-        let lane = LaneId::new(0, Class::Default);
-        let new = NewRequest {
-            tenant,
-            lane,
-            cost: 5,
-            arrival: Time::ZERO,
-            deadline,
-            route: 0,
-            has_short_wait: false,
-            slots: 1,
-        };
-        let request = requests.insert_deferred(new, false);
-        assert_eq!((requests.due(deadline), requests.oldest_deferred()), (None, Some(request.id)));
-
-        requests.undefer(request.id);
-        requests.attach(request.id, entry);
-        assert_eq!((requests.due(deadline), requests.oldest_deferred()), (Some(request.id), None));
-        requests.collect(request.id).unwrap();
-        assert_eq!(requests.due(deadline), None);
-        requests.remove(request.id);
-        assert_eq!(requests.resolve(request), None);
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{GRACE, Lane, Reference, Request, Stage};
 use crate::name::Name;
 use crate::rejection::{Reason, Verdict};
-use crate::scheduler::{Claim, Event, Kind, RequestId};
+use crate::scheduler::{Event, Held, Kind, RequestId};
 use crate::ticket::{Class, Ticket};
 
 impl Reference {
@@ -89,8 +89,7 @@ impl Reference {
                 Ok(_) if !will_wait => assert!(!place.victims.is_empty()),
                 Ok(_) => {
                     let victim = events[0].wake.filter(|id| place.victims.contains(id));
-                    let displaced =
-                        Kind::Rejected { from: Claim::Place, reason: Reason::Displaced };
+                    let displaced = Kind::Rejected { from: Held::Place, reason: Reason::Displaced };
                     assert_eq!(events[0].kind, displaced);
                     self.leave(self.position(victim.unwrap()), Stage::Rejected(Reason::Displaced));
                     self.count(&events[0]);
@@ -120,8 +119,8 @@ impl Reference {
         let is_for_the_ticket = |event: &Event| {
             !matches!(
                 event.kind,
-                Kind::Dispatched { from: Claim::Place, .. }
-                    | Kind::Rejected { from: Claim::Slot, .. }
+                Kind::Dispatched { from: Held::Place, .. }
+                    | Kind::Rejected { from: Held::Slot, .. }
                     | Kind::Revoked { .. }
                     | Kind::Refunded
             )

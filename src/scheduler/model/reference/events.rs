@@ -2,7 +2,7 @@
 
 use super::{Reference, Stage};
 use crate::rejection::Reason;
-use crate::scheduler::{Claim, Event, Kind, Outcome, Turn};
+use crate::scheduler::{Event, Held, Kind, Outcome, Pick};
 
 impl Reference {
     /// Checks that each decision was allowed when it was made.
@@ -26,14 +26,14 @@ impl Reference {
                 );
             }
             match (event.kind, event.wake.map(|id| self.position(id))) {
-                (Kind::Dispatched { turn, .. }, Some(position)) => {
-                    self.dispatch(position, turn == Turn::Promoted, turn == Turn::OutOfTurn)
+                (Kind::Dispatched { pick, .. }, Some(position)) => {
+                    self.dispatch(position, pick == Pick::Promoted, pick == Pick::OutOfTurn)
                 }
                 (Kind::Rejected { reason, from }, Some(position)) => {
                     let request = &self.requests[position];
                     assert!(matches!(
                         (request.stage, from),
-                        (Stage::Waiting, Claim::Place) | (Stage::Granted, Claim::Slot)
+                        (Stage::Waiting, Held::Place) | (Stage::Granted, Held::Slot)
                     ));
                     match reason {
                         Reason::TimedOut | Reason::RateLimited => {
@@ -42,7 +42,7 @@ impl Reference {
                         Reason::QueueFull | Reason::TenantQueueFull => {
                             assert_eq!(position + 1, self.requests.len(), "not the newcomer")
                         }
-                        Reason::Closed => assert!(self.closed && from == Claim::Place),
+                        Reason::Closed => assert!(self.closed && from == Held::Place),
                         Reason::Preempted => self.check_preemption(position),
                         _ => assert_eq!(
                             self.evicted.as_ref(),
@@ -79,15 +79,15 @@ impl Reference {
     pub(super) fn count(&mut self, event: &Event) {
         let gauges = &mut self.gauges[event.labels.class];
         let (gave_up, took) = match event.kind {
-            Kind::Queued => (Claim::Nothing, Claim::Place),
-            Kind::Dispatched { from, .. } => (from, Claim::Slot),
-            Kind::Rejected { from, .. } | Kind::Cancelled { from } => (from, Claim::Nothing),
-            Kind::Released { .. } | Kind::Revoked { .. } => (Claim::Slot, Claim::Nothing),
+            Kind::Queued => (Held::Nothing, Held::Place),
+            Kind::Dispatched { from, .. } => (from, Held::Slot),
+            Kind::Rejected { from, .. } | Kind::Cancelled { from } => (from, Held::Nothing),
+            Kind::Released { .. } | Kind::Revoked { .. } => (Held::Slot, Held::Nothing),
             _ => return,
         };
-        gauges.queued = gauges.queued + usize::from(took == Claim::Place)
-            - usize::from(gave_up == Claim::Place);
-        gauges.in_flight = gauges.in_flight + usize::from(took == Claim::Slot)
-            - usize::from(gave_up == Claim::Slot);
+        gauges.queued =
+            gauges.queued + usize::from(took == Held::Place) - usize::from(gave_up == Held::Place);
+        gauges.in_flight =
+            gauges.in_flight + usize::from(took == Held::Slot) - usize::from(gave_up == Held::Slot);
     }
 }

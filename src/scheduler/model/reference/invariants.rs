@@ -18,9 +18,9 @@ impl Reference {
         pending.for_each(|request| assert!(request.deadline > self.now, "not expired on time"));
     }
 
-    pub(in super::super) fn check(&self, scheduler: &Scheduler) {
+    pub(in super::super) fn check(&self, scheduler: &mut Scheduler) {
         self.check_nothing_is_overdue();
-        assert_eq!(scheduler.ceiling(), self.ceiling());
+        assert_eq!(scheduler.readings().ceiling(), self.ceiling());
         assert_eq!(self.eligible().len(), 0, "a slot is idle while a request waits");
         assert_eq!((self.due_preemption(), self.preempting), (None, None));
         assert!(self.waiting().all(|request| Some(&request.tenant) != self.evicted.as_ref()));
@@ -42,12 +42,12 @@ impl Reference {
             in_flight: self.in_flight().filter(|request| request.lane.class == class).count(),
             queued: self.waiting().filter(|request| request.lane.class == class).count(),
         });
-        assert_eq!((scheduler.classes(), self.gauges), (counts, counts));
+        assert_eq!((scheduler.readings().classes(), self.gauges), (counts, counts));
         let live: std::collections::HashSet<_> =
             self.waiting().chain(self.in_flight()).map(|request| &request.tenant).collect();
         assert!(
             (live.len()..=live.len().max(self.limits.max_tracked_tenants))
-                .contains(&scheduler.tracked_tenants())
+                .contains(&scheduler.readings().tracked_tenants())
         );
     }
 }

@@ -7,12 +7,12 @@ use crate::scheduler::clock::Time;
 
 /// A number of requests, and their cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Demand {
+pub(crate) struct Tokens {
     pub(crate) requests: u64,
     pub(crate) cost: u64,
 }
 
-impl Demand {
+impl Tokens {
     pub(crate) fn one(cost: u64) -> Self {
         Self { requests: 1, cost }
     }
@@ -51,6 +51,11 @@ impl Bucket {
 
     fn scaled(&self, tokens: u64) -> u128 {
         u128::from(tokens) * u128::from(self.period_nanos)
+    }
+
+    fn refilled(mut self, nanos: u64) -> Self {
+        self.missing = self.missing.saturating_sub(u128::from(self.amount) * u128::from(nanos));
+        self
     }
 
     /// How long it takes to refill by this much.
@@ -93,9 +98,13 @@ impl Buckets {
     fn refill(&mut self, now: Time) {
         let nanos = now.nanos_since(std::mem::replace(&mut self.refilled_at, now));
         for bucket in &mut self.buckets {
-            bucket.missing =
-                bucket.missing.saturating_sub(u128::from(bucket.amount) * u128::from(nanos));
+            *bucket = bucket.refilled(nanos);
         }
+    }
+
+    fn in_force_at(&self, now: Time) -> impl Iterator<Item = Bucket> {
+        let in_force = self.buckets.iter().filter(|bucket| bucket.is_in_force);
+        in_force.map(move |bucket| bucket.refilled(now.nanos_since(self.refilled_at)))
     }
 
     /// Puts other rates in force. Each takes over the level of the most similar old one, so nothing is refilled.
@@ -130,10 +139,9 @@ impl Buckets {
 
     /// When a request of this cost could start, once the demand `ahead` of it has been served. One
     /// that is larger than a burst needs that bucket full.
-    pub(super) fn ready_at(&mut self, ahead: Demand, cost: u64, now: Time) -> Time {
-        self.refill(now);
-        let waits = self.buckets.iter().filter(|bucket| bucket.is_in_force).map(|bucket| {
-            let own = Demand::one(cost).of(bucket.measure).min(bucket.burst);
+    pub(super) fn ready_at(&self, ahead: Tokens, cost: u64, now: Time) -> Time {
+        let waits = self.in_force_at(now).map(|bucket| {
+            let own = Tokens::one(cost).of(bucket.measure).min(bucket.burst);
             let missing = bucket.missing.saturating_add(bucket.scaled(ahead.of(bucket.measure)));
             bucket.nanos_for(missing.saturating_sub(bucket.scaled(bucket.burst - own)))
         });
@@ -146,7 +154,7 @@ impl Buckets {
         self.refilled_at.plus(Duration::from_nanos(nanos.unwrap_or(0))).max(self.paused_until)
     }
 
-    pub(super) fn correct(&mut self, taken: Demand, returned: Demand, now: Time) {
+    pub(super) fn correct(&mut self, taken: Tokens, returned: Tokens, now: Time) {
         self.refill(now);
         for bucket in self.buckets.iter_mut().filter(|bucket| bucket.is_in_force) {
             let missing = bucket.missing.saturating_add(bucket.scaled(taken.of(bucket.measure)));
@@ -186,16 +194,15 @@ impl Buckets {
         self.paused_until = self.paused_until.max(end);
     }
 
-    pub(super) fn quotas(&mut self, now: Time) -> Vec<Quota> {
-        self.refill(now);
-        let quota = |bucket: &Bucket| Quota {
+    pub(super) fn quotas(&self, now: Time) -> Vec<Quota> {
+        let quota = |bucket: Bucket| Quota {
             measure: bucket.measure,
             rate: bucket.rate(),
             remaining: (bucket.scaled(bucket.burst).saturating_sub(bucket.missing)
                 / bucket.scaled(1)) as u64,
             full_in: Duration::from_nanos(bucket.nanos_for(bucket.missing)),
         };
-        self.buckets.iter().filter(|bucket| bucket.is_in_force).map(quota).collect()
+        self.in_force_at(now).map(quota).collect()
     }
 }
 
@@ -205,12 +212,12 @@ mod tests {
 
     #[test]
     fn a_debt_is_paid_at_the_new_rate_and_a_new_kind_of_limit_starts_full() {
-        let (mut buckets, none, now) = (Buckets::default(), Demand::default(), Time::ZERO);
+        let (mut buckets, none, now) = (Buckets::default(), Tokens::default(), Time::ZERO);
         let cost = |text: &str| (Measure::Cost, text.parse().unwrap());
         buckets.configure([cost("10/s")].into_iter(), now);
         assert_eq!(buckets.ready_at(none, 30, now), now);
-        buckets.correct(Demand::one(30), none, now);
-        assert_eq!(buckets.ready_at(Demand::one(5), 5, now).since(now), Duration::from_secs(3));
+        buckets.correct(Tokens::one(30), none, now);
+        assert_eq!(buckets.ready_at(Tokens::one(5), 5, now).since(now), Duration::from_secs(3));
 
         buckets.configure([cost("999/day"), cost("100/s")].into_iter(), now);
         assert_eq!(buckets.ready_at(none, 5, now).since(now), Duration::from_millis(250));

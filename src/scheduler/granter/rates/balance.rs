@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::bucket::{Buckets, Demand};
+use super::bucket::{Buckets, Tokens};
 use crate::rate::{Measure, Rate};
 use crate::scheduler::clock::Time;
 
@@ -96,8 +96,8 @@ impl Balance {
     #[inline]
     pub(super) fn correct(
         &mut self,
-        taken: Demand,
-        returned: Demand,
+        taken: Tokens,
+        returned: Tokens,
         peers: Option<Peers>,
         now: Time,
     ) {
@@ -125,7 +125,7 @@ impl Balance {
     }
 
     #[inline(never)]
-    fn predict(&mut self, taken: Demand, returned: Demand, peers: Peers, now: Time) {
+    fn predict(&mut self, taken: Tokens, returned: Tokens, peers: Peers, now: Time) {
         let shared = self.shared(peers, now);
         let net = Net {
             requests: taken.requests as f64 - returned.requests as f64,
@@ -145,9 +145,9 @@ impl Balance {
 
     /// When the prediction lets a request of this cost start.
     #[inline]
-    pub(super) fn expected_at(&mut self, cost: u64, now: Time) -> Time {
-        let Some(shared) = &mut self.shared else { return now };
-        shared.expected.ready_at(Demand::default(), cost, now).min(shared.lapses_at).max(now)
+    pub(super) fn expected_at(&self, cost: u64, now: Time) -> Time {
+        let Some(shared) = &self.shared else { return now };
+        shared.expected.ready_at(Tokens::default(), cost, now).min(shared.lapses_at).max(now)
     }
 
     /// How much an exchange is needed, if at all. It grows with time, so that every balance has its turn.
@@ -236,9 +236,9 @@ mod tests {
     fn spend(balance: &mut Balance, now: Time) -> usize {
         let take = |_: &usize| {
             let ready_at =
-                balance.expected_at(1, now).max(balance.known.ready_at(Demand::default(), 1, now));
+                balance.expected_at(1, now).max(balance.known.ready_at(Tokens::default(), 1, now));
             (ready_at <= now)
-                .then(|| balance.correct(Demand::one(1), Demand::default(), Some(PEERS), now))
+                .then(|| balance.correct(Tokens::one(1), Tokens::default(), Some(PEERS), now))
                 .is_some()
         };
         (0..).take_while(take).count()
@@ -287,8 +287,8 @@ mod tests {
 
     fn take(balance: &mut Balance, taken: u64, returned: u64, millis: u64) {
         balance.correct(
-            Demand::one(taken),
-            Demand { requests: 0, cost: returned },
+            Tokens::one(taken),
+            Tokens { requests: 0, cost: returned },
             Some(PEERS),
             at(millis),
         );

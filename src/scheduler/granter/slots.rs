@@ -1,58 +1,27 @@
 //! Whether a request may start now: the ceiling, reservations, headroom and tenants' caps.
 
+use super::{Blocker, Candidate, Stance};
 use crate::policy::Limits;
+use crate::scheduler::ids::Pick;
 use crate::ticket::{Class, PerClass};
 
 /// Without it, rounding could turn a share of one in ten into one in eleven.
 const ROUNDING_MARGIN: f64 = 1.0 + 1e-9;
+
+/// Reserved shares may add up to everything, which would leave no learned limit to be a part of.
+const MIN_UNRESERVED: f64 = 0.1;
 
 /// Wide requests are narrowed beyond this, so that a tenant's count cannot overflow.
 const MAX_HELD: u32 = u32::MAX / 2;
 
 /// Which requests of a class may take a slot.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub(super) enum Access {
+pub(crate) enum Access {
     /// No slot is free for the class.
     None,
     /// Only headroom is free. It may be filled while a tenant with nothing in flight wants a slot.
     Headroom,
     Open,
-}
-
-/// Which slots a tenant may take, given those that it holds.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) enum Eligibility {
-    Capped,
-    #[default]
-    Ordinary,
-    /// It has nothing in flight, and the policy keeps headroom for such tenants.
-    EmptyHanded,
-}
-
-/// Why a request has its slot.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(clippy::enum_variant_names, reason = "the manual says \"out of turn\"")]
-pub(crate) enum Turn {
-    Ordinary,
-    /// Its class was starved by higher ones.
-    Promoted,
-    /// It took headroom, ahead of the request that the ordinary order had picked.
-    OutOfTurn,
-}
-
-/// The slots that a tenant holds, and the most that it may.
-#[derive(Clone, Copy)]
-pub(super) struct Holding {
-    pub(super) held: u32,
-    pub(super) cap: u32,
-}
-
-/// Whether a wide request can start.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Fit {
-    Fits,
-    OverCap,
-    TooFewFree,
 }
 
 /// The slots that are kept for some requests only.
@@ -69,6 +38,15 @@ impl SpareSlots {
             |class| (ceiling as f64 * limits.reserved_share[class] * ROUNDING_MARGIN) as usize;
         let reserved = PerClass::from_fn(|class| limits.reserved_slots[class].max(by_share(class)));
         Self { headroom: limits.headroom, reserved }.within(ceiling)
+    }
+
+    /// What the policy keeps on top of a learned limit. A share is a part of the two together.
+    pub(crate) fn beside(limits: &Limits, slots: usize) -> Self {
+        let shared: f64 = limits.reserved_share.0.iter().sum();
+        let whole = slots as f64 / (1.0 - shared).max(MIN_UNRESERVED);
+        let by_share = |class| (whole * limits.reserved_share[class]) as usize;
+        let reserved = PerClass::from_fn(|class| limits.reserved_slots[class].max(by_share(class)));
+        Self { headroom: limits.headroom, reserved }
     }
 
     /// Higher classes come first, and one slot stays open to all.
@@ -90,7 +68,7 @@ struct Kept {
 }
 
 /// Invariants: `in_flight` is the sum of `by_class`, and the reservations leave one slot open to all.
-pub(super) struct Slots {
+pub(crate) struct Slots {
     /// The smaller of the static capacity and the adaptive ceiling.
     ceiling: usize,
     in_flight: usize,
@@ -100,13 +78,9 @@ pub(super) struct Slots {
     has_claims: bool,
     kept: Option<Kept>,
     headroom: usize,
-    /// It does not follow `spare_share`, so that no tenant's eligibility changes with that.
-    policy_has_headroom: bool,
     /// It takes the place of the policy's, where that is for several schedulers together.
     spare_share: Option<SpareSlots>,
     observe: bool,
-    /// Whether the ceiling is only an experiment on a backend that may be healthy.
-    is_tentative: bool,
     out_of_turn: usize,
     promotion_share: f64,
     promoted: usize,
@@ -115,7 +89,7 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    pub(super) fn new(limits: &Limits) -> Self {
+    pub(crate) fn new(limits: &Limits) -> Self {
         let mut slots = Self {
             ceiling: 0,
             in_flight: 0,
@@ -124,10 +98,8 @@ impl Slots {
             has_claims: false,
             kept: None,
             headroom: 0,
-            policy_has_headroom: false,
             spare_share: None,
             observe: false,
-            is_tentative: false,
             out_of_turn: 0,
             promotion_share: 0.0,
             promoted: 0,
@@ -140,9 +112,9 @@ impl Slots {
 
     /// Sets the ceiling, up to the capacity. Reservations are worked out afresh, so that none drifts
     /// as the ceiling moves.
-    pub(super) fn configure(&mut self, limits: &Limits, ceiling: usize) {
+    pub(crate) fn configure(&mut self, limits: &Limits, ceiling: usize) {
         self.ceiling = ceiling.min(limits.capacity);
-        (self.policy_has_headroom, self.observe) = (limits.headroom > 0, limits.observe);
+        self.observe = limits.observe;
         self.promotion_share = limits.promotion_share * ROUNDING_MARGIN;
         SpareSlots { headroom: self.headroom, reserved: self.reserved } =
             self.spare(limits, self.ceiling);
@@ -155,80 +127,81 @@ impl Slots {
     }
 
     /// It applies with the next ceiling, or a slot that is being given up could be filled in between.
-    pub(super) fn set_spare_share(&mut self, share: Option<SpareSlots>) {
+    pub(crate) fn set_spare_share(&mut self, share: Option<SpareSlots>) {
         self.spare_share = share;
     }
 
     /// Closes free slots to all but the wide request of this class whose turn has come.
-    pub(super) fn keep_for(&mut self, class: Class, is_from_higher_classes: bool) {
+    pub(crate) fn keep_for(&mut self, class: Class, is_from_higher_classes: bool) {
         (self.kept, self.has_claims) = (Some(Kept { class, is_from_higher_classes }), true);
     }
 
-    pub(super) fn keep_nothing(&mut self) {
+    pub(crate) fn keep_nothing(&mut self) {
         (self.kept, self.has_claims) = (None, self.reserved != PerClass::default());
     }
 
     /// Whether the class may take slots that are kept for a wide request.
-    pub(super) fn may_overtake(&self, class: Class) -> bool {
+    pub(crate) fn may_overtake(&self, class: Class) -> bool {
         self.kept.is_none_or(|kept| class > kept.class && !kept.is_from_higher_classes)
     }
 
-    /// How many slots a request takes that asks for several: no more than it could ever get.
-    pub(super) fn width(&self, class: Class, asked: u16, holding: Holding) -> u16 {
-        let others = Class::ALL.into_iter().filter(|&other| other != class);
+    /// How many slots a request takes if it starts now: no more than it could ever get.
+    pub(crate) fn width(&self, &Candidate { lane, holding, slots, .. }: &Candidate) -> u16 {
+        if slots == 1 {
+            return 1;
+        }
+        let others = Class::ALL.into_iter().filter(|&other| other != lane.class());
         let open = self.ceiling - others.map(|other| self.reserved[other]).sum::<usize>();
         let countable = MAX_HELD.saturating_sub(holding.held);
-        open.min(holding.cap.min(countable) as usize).clamp(1, asked.into()) as u16
+        open.min(holding.cap.min(countable) as usize).clamp(1, slots.into()) as u16
     }
 
-    /// Whether a request of this width can start, if it is its turn. Headroom stays free unless the
-    /// request's tenant has nothing in flight, or it `may_preempt`.
-    pub(super) fn fit(&self, class: Class, width: u16, holding: Holding, may_preempt: bool) -> Fit {
-        let spare = if holding.held > 0 && !may_preempt { self.headroom } else { 0 };
-        if holding.held.saturating_add(width.into()) > holding.cap {
-            Fit::OverCap
-        } else if self.unreserved_for(class, self.in_flight) < spare.saturating_add(width.into()) {
-            Fit::TooFewFree
-        } else {
-            Fit::Fits
+    pub(crate) fn check(&self, candidate: &Candidate) -> Option<Blocker> {
+        let (class, holding, width) =
+            (candidate.lane.class(), candidate.holding, self.width(candidate));
+        if holding.is_capped() || holding.held.saturating_add(width.into()) > holding.cap {
+            return Some(Blocker::Cap { width });
         }
-    }
-
-    /// The least ceiling under which `load` slots can be in use, beside the reservations that are idle now.
-    pub(super) fn ceiling_for(&self, limits: &Limits, load: usize) -> usize {
-        let mut ceiling = load;
-        // A reserved share grows with the ceiling, so this takes a few rounds to settle.
-        for _ in 0..64 {
-            let reserved = self.spare(limits, ceiling).reserved;
-            let idle = Class::ALL.map(|class| reserved[class].saturating_sub(self.by_class[class]));
-            match load.saturating_add(idle.iter().sum()) {
-                enough if enough <= ceiling => break,
-                more => ceiling = more,
+        // A wide request leaves headroom free, unless its tenant has nothing in flight or it may preempt.
+        let fits = |may_preempt: bool| {
+            let spare = if holding.held > 0 && !may_preempt { self.headroom } else { 0 };
+            self.unreserved_for(class, self.in_flight) >= spare.saturating_add(width.into())
+        };
+        let is_wide = candidate.slots > 1;
+        let is_contended = match candidate.stance {
+            Stance::InTurn { may_preempt, .. } if is_wide => {
+                return (!fits(may_preempt)).then_some(Blocker::Slots);
             }
+            Stance::InTurn { .. } => {
+                return (self.allowed(class) == Access::None).then_some(Blocker::Slots);
+            }
+            Stance::Arriving { is_contended, .. } => is_contended,
+        };
+        match self.allowed(class) {
+            _ if is_wide && !(self.may_overtake(class) && fits(false)) => Some(Blocker::Slots),
+            Access::Open => None,
+            Access::Headroom if holding.held == 0 && !is_contended => None,
+            Access::Headroom if holding.held == 0 && !is_wide => Some(Blocker::Order),
+            _ => Some(Blocker::Slots),
         }
-        ceiling
-    }
-
-    pub(super) fn set_tentative(&mut self, is_tentative: bool) {
-        self.is_tentative = is_tentative;
     }
 
     #[inline]
-    pub(super) fn ceiling(&self) -> usize {
+    pub(crate) fn ceiling(&self) -> usize {
         self.ceiling
     }
 
     #[inline]
-    pub(super) fn in_flight(&self) -> usize {
+    pub(crate) fn in_flight(&self) -> usize {
         self.in_flight
     }
 
-    pub(super) fn class_in_flight(&self, class: Class) -> usize {
+    pub(crate) fn class_in_flight(&self, class: Class) -> usize {
         self.by_class[class]
     }
 
     #[inline]
-    pub(super) fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self) -> bool {
         self.in_flight >= self.ceiling
     }
 
@@ -237,7 +210,7 @@ impl Slots {
     }
 
     /// How many slots headroom and reservations may be keeping from the requests that wait.
-    pub(super) fn kept_free(&self) -> usize {
+    pub(crate) fn kept_free(&self) -> usize {
         let unused: usize = Class::ALL.map(|class| self.unused_reservation(class)).iter().sum();
         unused.saturating_add(self.headroom)
     }
@@ -274,49 +247,28 @@ impl Slots {
 
     /// Which waiting requests of the class may take a slot.
     #[inline]
-    pub(super) fn access(&self, class: Class) -> Access {
+    pub(crate) fn access(&self, class: Class) -> Access {
         if self.observe { Access::Open } else { self.allowed(class) }
     }
 
-    /// Which slots the tenant's waiting requests may take.
     #[inline]
-    pub(super) fn eligibility(&self, Holding { held, cap }: Holding) -> Eligibility {
-        match held {
-            _ if self.observe => Eligibility::Ordinary,
-            _ if held >= cap => Eligibility::Capped,
-            0 if self.policy_has_headroom => Eligibility::EmptyHanded,
-            _ => Eligibility::Ordinary,
-        }
-    }
-
-    /// What the policy allows a new request of a tenant, enforced or not.
-    #[inline]
-    pub(super) fn access_on_arrival(&self, class: Class, Holding { held, cap }: Holding) -> Access {
-        match self.allowed(class) {
-            _ if held >= cap => Access::None,
-            Access::Headroom if held > 0 => Access::None,
-            access => access,
-        }
-    }
-
-    #[inline]
-    pub(super) fn has_headroom(&self) -> bool {
+    pub(crate) fn has_headroom(&self) -> bool {
         self.headroom > 0
     }
 
     /// Whether one more request may be admitted out of turn.
-    pub(super) fn may_skip_turn(&self) -> bool {
+    pub(crate) fn may_skip_turn(&self) -> bool {
         self.out_of_turn < self.headroom
     }
 
     /// Whether one slot taken from another class would let this class run. Headroom is no obstacle,
     /// because the exchange leaves as many slots free as before.
-    pub(super) fn would_gain_from_preemption(&self, class: Class) -> bool {
+    pub(crate) fn would_gain_from_preemption(&self, class: Class) -> bool {
         self.in_flight.checked_sub(1).is_some_and(|rest| self.free_for(class, rest) > 0)
     }
 
     /// The slots that the class could take if all that lower classes can spare were preempted.
-    pub(super) fn free_after_preemption(
+    pub(crate) fn free_after_preemption(
         &self,
         class: Class,
         preemptible: &PerClass<usize>,
@@ -328,42 +280,33 @@ impl Slots {
         self.unreserved_for(class, self.in_flight - spare.sum::<usize>())
     }
 
-    pub(super) fn is_tentative(&self) -> bool {
-        self.is_tentative
-    }
-
-    pub(super) fn is_over_reservation(&self, class: Class) -> bool {
+    pub(crate) fn is_over_reservation(&self, class: Class) -> bool {
         self.by_class[class] > self.reserved[class]
     }
 
-    /// The classes that may be promoted now, in the order in which they take turns.
-    pub(super) fn promotable(&self) -> impl Iterator<Item = Class> + use<> {
+    /// The classes that may be promoted now, in the order in which they take turns. `learned` is the
+    /// ceiling that the learned limits amount to.
+    pub(crate) fn promotable(&self, learned: usize) -> impl Iterator<Item = Class> + use<> {
         let (share, last) = (self.promotion_share, self.last_promoted);
         let has_room = (f64::from(self.dispatches_since_promotion) + 1.0) * share >= 1.0
-            && self.promoted < ((self.ceiling as f64 * share) as usize).max(1);
+            && self.promoted < ((self.ceiling.min(learned) as f64 * share) as usize).max(1);
         let turns = Class::ALL.into_iter().rev().cycle().skip_while(move |&class| class != last);
         turns.skip(1).take(if has_room { Class::ALL.len() } else { 0 })
     }
 
-    /// Counts a request that did not wait.
-    #[inline]
-    pub(super) fn occupy(&mut self, class: Class, width: u16) {
+    /// `pick` is `None` for a request that did not wait.
+    pub(crate) fn occupy(&mut self, class: Class, width: u16, pick: Option<Pick>) {
         self.in_flight += usize::from(width);
         self.by_class[class] += usize::from(width);
-    }
-
-    /// Counts a request that comes from the queue.
-    #[inline]
-    pub(super) fn dispatch(&mut self, class: Class, width: u16, turn: Turn) {
-        self.occupy(class, width);
+        let Some(pick) = pick else { return };
         self.dispatches_since_promotion = self.dispatches_since_promotion.saturating_add(1);
-        match turn {
-            Turn::Ordinary => {}
-            Turn::Promoted => {
+        match pick {
+            Pick::Ordinary => {}
+            Pick::Promoted => {
                 self.promoted += 1;
                 (self.dispatches_since_promotion, self.last_promoted) = (0, class);
             }
-            Turn::OutOfTurn => {
+            Pick::OutOfTurn => {
                 debug_assert!(self.may_skip_turn());
                 self.out_of_turn += 1;
             }
@@ -371,13 +314,13 @@ impl Slots {
     }
 
     #[inline]
-    pub(super) fn vacate(&mut self, class: Class, width: u16, turn: Turn) {
+    pub(crate) fn vacate(&mut self, class: Class, width: u16, pick: Pick) {
         self.in_flight -= usize::from(width);
         self.by_class[class] -= usize::from(width);
-        match turn {
-            Turn::Ordinary => {}
-            Turn::Promoted => self.promoted -= 1,
-            Turn::OutOfTurn => self.out_of_turn -= 1,
+        match pick {
+            Pick::Ordinary => {}
+            Pick::Promoted => self.promoted -= 1,
+            Pick::OutOfTurn => self.out_of_turn -= 1,
         }
         debug_assert_eq!(self.in_flight, self.by_class.0.iter().sum::<usize>());
         debug_assert!(self.promoted + self.out_of_turn <= self.in_flight);
@@ -394,24 +337,16 @@ mod tests {
         let policy = Policy::builder().capacity(4).headroom(1).reserved_slots(Class::System, 2);
         let mut slots = Slots::new(policy.build().unwrap().rules.default_limits());
         assert_eq!(slots.access(Class::Bulk), Access::Open);
-        slots.occupy(Class::Bulk, 1);
-        assert_eq!(
-            slots.access_on_arrival(Class::Bulk, Holding { held: 0, cap: 1 }),
-            Access::Headroom
-        );
-        assert_eq!(slots.access_on_arrival(Class::Bulk, Holding { held: 1, cap: 9 }), Access::None);
-        assert_eq!(
-            slots.access_on_arrival(Class::System, Holding { held: 1, cap: 1 }),
-            Access::None
-        );
+        slots.occupy(Class::Bulk, 1, None);
+        assert_eq!(slots.access(Class::Bulk), Access::Headroom);
 
-        slots.dispatch(Class::Bulk, 1, Turn::OutOfTurn);
+        slots.occupy(Class::Bulk, 1, Some(Pick::OutOfTurn));
         assert_eq!(
             [Class::Bulk, Class::System].map(|c| slots.access(c)),
             [Access::None, Access::Open]
         );
         assert!(!slots.may_skip_turn());
-        slots.vacate(Class::Bulk, 1, Turn::OutOfTurn);
+        slots.vacate(Class::Bulk, 1, Pick::OutOfTurn);
         assert!(slots.may_skip_turn());
     }
 }

@@ -10,20 +10,21 @@ use std::time::Duration;
 
 use self::balance::Balance;
 pub(crate) use self::balance::{Peers, RateUse};
-pub(super) use self::bucket::Demand;
 pub(crate) use self::bucket::Quota;
+pub(crate) use self::bucket::Tokens;
 use self::forgotten::Forgotten;
 use self::pacer::Pacer;
-pub(super) use self::pacer::Refusal;
-use super::clock::Time;
-use super::ids::{TenantId, TenantKey};
-use super::store::{Seat, SideTable, Tournament};
+pub(crate) use self::pacer::Refusal;
+use super::{Blocker, Candidate, Ruling, Stance};
 use crate::name::Name;
 use crate::policy::Limits;
 use crate::rate::{Measure, Rate, RateSet};
+use crate::scheduler::clock::Time;
+use crate::scheduler::ids::{TenantId, TenantKey};
+use crate::scheduler::store::{Seat, SideTable, Tournament};
 
 /// An upstream can stop requests for no longer than this.
-pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+pub(crate) const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 struct Account {
@@ -35,9 +36,11 @@ struct Account {
 }
 
 /// Invariants: a tenant has a timer only while it has requests waiting. No timer is before `next_wake`.
-pub(super) struct Rates {
+pub(crate) struct Rates {
     /// Whether there has ever been a rate or a pause. Until then, nothing here is looked at.
     is_in_use: bool,
+    /// Observe mode takes no tokens for a request that would have waited, so that it runs up no debt.
+    observe: bool,
     accounts: SideTable<Account>,
     timers: Tournament<Time, TenantKey>,
     forgotten: Forgotten,
@@ -51,9 +54,10 @@ pub(super) struct Rates {
 }
 
 impl Rates {
-    pub(super) fn new(limits: &Limits, seed: u64) -> Self {
+    pub(crate) fn new(limits: &Limits, seed: u64) -> Self {
         let mut rates = Self {
             is_in_use: false,
+            observe: false,
             accounts: SideTable::default(),
             timers: Tournament::default(),
             forgotten: Forgotten::new(seed),
@@ -67,19 +71,20 @@ impl Rates {
         rates
     }
 
-    pub(super) fn configure(&mut self, limits: &Limits, now: Time) {
+    pub(crate) fn configure(&mut self, limits: &Limits, now: Time) {
         self.partition.configure(RateSet::first_of([&limits.rates].into_iter()), now);
+        self.observe = limits.observe;
         self.is_in_use |= !self.partition.known.is_empty();
         self.pacer = limits.adaptive.then(|| self.pacer.take().unwrap_or_default());
     }
 
     #[inline]
-    pub(super) fn is_in_use(&self) -> bool {
+    pub(crate) fn is_in_use(&self) -> bool {
         self.is_in_use
     }
 
     #[inline]
-    pub(super) fn next_wake(&self) -> Time {
+    pub(crate) fn next_wake(&self) -> Time {
         self.next_wake
     }
 
@@ -88,10 +93,69 @@ impl Rates {
         self.next_wake = first.min(self.held_until.unwrap_or(Time::NEVER));
     }
 
+    pub(super) fn check(
+        &self,
+        &Candidate { stance, tenant, cost, .. }: &Candidate,
+        now: Time,
+    ) -> Ruling {
+        if !self.is_in_use {
+            return Ruling::Run;
+        }
+        let account = tenant.and_then(|id| self.accounts.get(id));
+        let shared = self.partition_ready_at(cost, now);
+        let own = |ahead| tenant.map_or(now, |id| self.tenant_ready_at(id, ahead, cost, now));
+        let own_expected = account.map_or(now, |account| account.balance.expected_at(cost, now));
+        let shared_expected = self.partition.expected_at(cost, now);
+        let Stance::Arriving {
+            longest_wait,
+            may_queue,
+            rejects_over_rate,
+            ahead,
+            is_contended,
+            ..
+        } = stance
+        else {
+            return match shared.max(shared_expected) {
+                _ if own(Tokens::default()).max(own_expected) > now => {
+                    Ruling::Wait(Blocker::TenantRate)
+                }
+                at if at > now => Ruling::Wait(Blocker::PartitionRate(at)),
+                _ => Ruling::Run,
+            };
+        };
+        // The peers' predicted use can delay a request, but never rejects one.
+        let delay = self.peers.map(Peers::longest_delay);
+        let may_delay =
+            may_queue && delay.zip(longest_wait).is_some_and(|(delay, most)| delay < most);
+        let own = own(ahead);
+        let is_tenants = own > now
+            || account.is_some_and(|account| account.timer.is_some())
+            || (may_delay && own_expected > now);
+        // Requests that are waiting for the partition's tokens come first.
+        let is_partitions = shared > now
+            || (may_delay && shared_expected > now)
+            || (self.held_until.is_some() && is_contended);
+        let wait = own.max(shared).since(now);
+        match longest_wait.filter(|&most| wait <= most && !(rejects_over_rate && own > now)) {
+            _ if !(is_tenants || is_partitions) => Ruling::Run,
+            Some(_) if is_tenants => Ruling::Wait(Blocker::TenantRate),
+            Some(_) => Ruling::Wait(Blocker::PartitionRate(shared)),
+            None => Ruling::Reject(super::Refusal::OverRate { is_tenants, wait }),
+        }
+    }
+
+    fn may_charge(&self, id: TenantId, cost: u64, now: Time) -> bool {
+        let ready_at = || {
+            self.tenant_ready_at(id, Tokens::default(), cost, now)
+                .max(self.partition_ready_at(cost, now))
+        };
+        self.is_in_use && (!self.observe || ready_at() <= now)
+    }
+
     // Tenants.
 
     /// Whether a tenant that has been forgotten has used tokens that are not back yet.
-    pub(super) fn remembers(&self, name: &Name) -> bool {
+    pub(crate) fn remembers(&self, name: &Name) -> bool {
         self.forgotten.contains(name)
     }
 
@@ -104,7 +168,7 @@ impl Rates {
         self.accounts.get_mut(id).expect("it was just inserted")
     }
 
-    pub(super) fn set_rates(
+    pub(crate) fn set_rates(
         &mut self,
         id: TenantId,
         name: &Name,
@@ -117,7 +181,7 @@ impl Rates {
         }
     }
 
-    pub(super) fn forget(&mut self, id: TenantId, name: &Name, now: Time) {
+    pub(crate) fn forget(&mut self, id: TenantId, name: &Name, now: Time) {
         if let Some(account) = self.accounts.take(id) {
             debug_assert!(account.timer.is_none());
             self.forgotten.keep(name, account.balance.known, now);
@@ -125,31 +189,31 @@ impl Rates {
     }
 
     /// When the tenant can afford a request of this cost, after the demand `ahead` of it.
-    pub(super) fn tenant_ready_at(
-        &mut self,
+    pub(crate) fn tenant_ready_at(
+        &self,
         id: TenantId,
-        ahead: Demand,
+        ahead: Tokens,
         cost: u64,
         now: Time,
     ) -> Time {
         self.accounts
-            .get_mut(id)
+            .get(id)
             .map_or(now, |account| account.balance.known.ready_at(ahead, cost, now))
     }
 
     /// When the tenant's next request could start.
-    pub(super) fn next_start_of(&mut self, id: TenantId, now: Time) -> Time {
+    pub(crate) fn next_start_of(&self, id: TenantId, now: Time) -> Time {
         let timer = self
             .accounts
             .get(id)
             .and_then(|account| account.timer)
             .map(|seat| self.timers.key(seat));
-        timer.unwrap_or_else(|| self.tenant_ready_at(id, Demand::default(), 1, now))
+        timer.unwrap_or_else(|| self.tenant_ready_at(id, Tokens::default(), 1, now))
     }
 
     /// Sets or clears the tenant's timer, and returns whether its waiting requests are held back.
     /// `next_cost` is the cost of the first of them, unless that is as before.
-    pub(super) fn review(
+    pub(crate) fn review(
         &mut self,
         id: TenantId,
         has_waiting: bool,
@@ -162,7 +226,7 @@ impl Rates {
             let Account { balance, next_cost, .. } = account;
             balance
                 .known
-                .ready_at(Demand::default(), *next_cost, now)
+                .ready_at(Tokens::default(), *next_cost, now)
                 .max(balance.expected_at(*next_cost, now))
         } else {
             now
@@ -181,109 +245,120 @@ impl Rates {
     }
 
     /// A tenant whose timer has come. The caller must `review` it.
-    pub(super) fn due(&self, now: Time) -> Option<TenantId> {
+    pub(crate) fn due(&self, now: Time) -> Option<TenantId> {
         self.timers.first().filter(|&(at, _)| at <= now).map(|(_, id)| id)
     }
 
-    pub(super) fn pause_tenant(&mut self, id: TenantId, name: &Name, end: Time) {
+    pub(crate) fn pause_tenant(&mut self, id: TenantId, name: &Name, end: Time) {
         self.open(id, name).balance.known.pause_until(end);
     }
 
     #[cfg_attr(not(feature = "http"), expect(dead_code))]
-    pub(super) fn quotas(&mut self, id: TenantId, now: Time) -> Vec<Quota> {
-        self.accounts
-            .get_mut(id)
-            .map(|account| account.balance.known.quotas(now))
-            .unwrap_or_default()
+    pub(crate) fn quotas(&self, id: TenantId, now: Time) -> Vec<Quota> {
+        self.accounts.get(id).map(|account| account.balance.known.quotas(now)).unwrap_or_default()
     }
 
     // The partition.
 
-    pub(super) fn partition_ready_at(&mut self, cost: u64, now: Time) -> Time {
+    pub(crate) fn partition_ready_at(&self, cost: u64, now: Time) -> Time {
         let paced = self.pacer.as_ref().map_or(now, Pacer::ready_at);
-        self.partition.known.ready_at(Demand::default(), cost, now).max(paced)
+        self.partition.known.ready_at(Tokens::default(), cost, now).max(paced)
     }
 
-    pub(super) fn held_until(&self) -> Option<Time> {
+    pub(crate) fn held_until(&self) -> Option<Time> {
         self.held_until
     }
 
-    pub(super) fn hold_until(&mut self, time: Option<Time>) {
-        self.held_until = time;
-        self.update_next_wake();
-    }
-
-    pub(super) fn pause_partition(&mut self, end: Time) {
-        self.is_in_use = true;
-        self.partition.known.pause_until(end);
+    pub(crate) fn hold_until(&mut self, time: Option<Time>) {
+        if std::mem::replace(&mut self.held_until, time) != time {
+            self.update_next_wake();
+        }
     }
 
     /// The serial number of a request that begins to run, for a later `refused`.
     #[inline]
-    pub(super) fn count_start(&mut self, now: Time) -> u64 {
+    pub(crate) fn count_start(&mut self, now: Time) -> u64 {
         self.pacer.as_mut().map_or(0, |pacer| pacer.count_start(now))
     }
 
-    pub(super) fn refused(&mut self, refusal: Refusal, now: Time) {
-        if let Some(pacer) = &mut self.pacer {
+    /// The upstream has asked for a pause, or has refused a request that was being timed, or both.
+    pub(crate) fn refused(&mut self, pause: Option<Duration>, refusal: Option<Refusal>, now: Time) {
+        if let Some(pause) = pause {
+            self.is_in_use = true;
+            self.partition.known.pause_until(now.plus(pause));
+        }
+        if let Some((pacer, refusal)) = self.pacer.as_mut().zip(refusal) {
             self.is_in_use = true;
             pacer.refused(refusal, now);
         }
     }
 
     /// The requests a second that an upstream is being sent at most.
-    pub(super) fn pace(&self, now: Time) -> Option<f64> {
+    pub(crate) fn pace(&self, now: Time) -> Option<f64> {
         self.pacer.as_ref()?.pace(now)
     }
 
     // Both.
 
     /// Takes the tokens of a request that is given its slot.
-    pub(super) fn take(&mut self, id: TenantId, cost: u64, now: Time) {
-        self.correct(id, Demand::one(cost), Demand::default(), now);
-        self.pacer.iter_mut().for_each(|pacer| pacer.space(now));
+    pub(super) fn take(&mut self, &Candidate { tenant, cost, .. }: &Candidate, now: Time) {
+        if let Some(id) = tenant.filter(|&id| self.may_charge(id, cost, now)) {
+            self.exchange(id, Tokens::one(cost), Tokens::default(), now);
+            if let Some(pacer) = &mut self.pacer {
+                pacer.space(now);
+            }
+        }
     }
 
-    /// Takes more tokens, which may leave a debt, and gives others back.
-    pub(super) fn correct(&mut self, id: TenantId, taken: Demand, returned: Demand, now: Time) {
+    /// Gives back the tokens of a request that never ran.
+    pub(crate) fn give_back(&mut self, id: TenantId, cost: u64, now: Time) {
+        self.exchange(id, Tokens::default(), Tokens::one(cost), now);
+    }
+
+    /// Takes more tokens, which may leave a debt, and gives others back. Returns whether it did.
+    pub(crate) fn correct(
+        &mut self,
+        id: TenantId,
+        taken: Tokens,
+        returned: Tokens,
+        now: Time,
+    ) -> bool {
+        let may_charge = self.may_charge(id, 1, now);
+        if may_charge {
+            self.exchange(id, taken, returned, now);
+        }
+        may_charge
+    }
+
+    fn exchange(&mut self, id: TenantId, taken: Tokens, returned: Tokens, now: Time) {
         self.partition.correct(taken, returned, self.peers, now);
         if let Some(account) = self.accounts.get_mut(id) {
             account.balance.correct(taken, returned, self.peers, now);
         }
     }
 
-    pub(super) fn return_request_to_partition(&mut self, now: Time) {
-        self.partition.correct(Demand::default(), Demand::one(0), self.peers, now);
+    pub(crate) fn return_request_to_partition(&mut self, now: Time) {
+        self.partition.correct(Tokens::default(), Tokens::one(0), self.peers, now);
     }
 
     /// Gives a request's token back to its tenant alone, since an upstream may have counted it.
-    pub(super) fn return_request(&mut self, id: TenantId, now: Time) {
+    pub(crate) fn return_request(&mut self, id: TenantId, now: Time) {
         if let Some(account) = self.accounts.get_mut(id) {
-            account.balance.correct(Demand::default(), Demand::one(0), self.peers, now);
+            account.balance.correct(Tokens::default(), Tokens::one(0), self.peers, now);
         }
     }
 
     // Other schedulers that draw on the same buckets. An owner of `None` is the partition.
 
-    pub(super) fn set_peers(&mut self, peers: Option<Peers>) {
+    pub(crate) fn set_peers(&mut self, peers: Option<Peers>) {
         self.peers = peers;
-    }
-
-    /// The longest that their predicted use can delay a request, if there are any.
-    pub(super) fn longest_predicted_delay(&self) -> Option<Duration> {
-        self.peers.map(Peers::longest_delay)
     }
 
     fn balance(&mut self, owner: Option<TenantId>) -> Option<&mut Balance> {
         owner.map_or(Some(&mut self.partition), |id| Some(&mut self.accounts.get_mut(id)?.balance))
     }
 
-    /// When their predicted use lets a request of this cost start.
-    pub(super) fn expected_at(&mut self, owner: Option<TenantId>, cost: u64, now: Time) -> Time {
-        self.balance(owner).map_or(now, |balance| balance.expected_at(cost, now))
-    }
-
-    pub(super) fn urgency(&mut self, owner: Option<TenantId>, now: Time) -> Option<f64> {
+    pub(crate) fn urgency(&mut self, owner: Option<TenantId>, now: Time) -> Option<f64> {
         let is_holding_back = match owner {
             Some(id) => self.accounts.get(id)?.timer.is_some(),
             None => self.held_until.is_some(),
@@ -291,11 +366,11 @@ impl Rates {
         self.balance(owner)?.urgency(is_holding_back, now)
     }
 
-    pub(super) fn take_use(&mut self, owner: Option<TenantId>, now: Time) -> Option<RateUse> {
+    pub(crate) fn take_use(&mut self, owner: Option<TenantId>, now: Time) -> Option<RateUse> {
         self.balance(owner)?.take_use(now)
     }
 
-    pub(super) fn learn(&mut self, owner: Option<TenantId>, answer: &RateUse, now: Time) {
+    pub(crate) fn learn(&mut self, owner: Option<TenantId>, answer: &RateUse, now: Time) {
         if let (Some(peers), Some(balance)) = (self.peers, self.balance(owner)) {
             balance.learn(answer, peers, now);
         }

@@ -1,17 +1,14 @@
-//! Work that waits outside the process: who is ready, and who is asking for a turn.
-//!
-//! A ready tenant has one *standing* request in the queue, which takes no place and never expires. If
-//! its turn comes while nobody is asking, it is *parked* outside the queue so that others can have the
-//! slot. Parked ones come back a few at a time, in order, so the work for each turn stays bounded.
+//! Which tenants are ready, and who is asking for a turn.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use hashbrown::HashTable;
 
-use super::ids::RequestId;
-use super::store::{Arena, Cursor, Id, Links, List, RETAINED, SideTable};
 use crate::name::Name;
+use crate::scheduler::event::Events;
+use crate::scheduler::ids::{CallId, CallKey, RequestId};
+use crate::scheduler::store::{Arena, Cursor, Id, Links, List, RETAINED, SideTable};
 use crate::ticket::{Class, PerClass, Ticket};
 
 const MAX_READY: usize = 1 << 20;
@@ -21,16 +18,15 @@ const JOBS_FOR_A_CLAIM: u32 = 4;
 /// Tickets mostly differ only in their tenant, so they share the rest with one of this many.
 const TEMPLATES: usize = 16;
 
-pub(crate) type BacklogId = Id<Backlog>;
+pub(crate) type BacklogId = Id<ReadySet>;
 pub(crate) type ReadyId = Id<Ready>;
-pub(crate) type CallId = Id<Call>;
 
 /// One dispatcher's part of the partition.
 #[derive(Default)]
-pub(crate) struct Backlog {
+pub(crate) struct ReadySet {
     index: HashTable<(u64, ReadyId)>,
     templates: Vec<Arc<Ticket>>,
-    asking: List<Call>,
+    asking: List<CallKey>,
     parked: PerClass<List<Ready>>,
 }
 
@@ -60,7 +56,7 @@ pub(crate) struct Call {
     backlog: BacklogId,
     is_asking: bool,
     granted: Option<RequestId>,
-    links: Links<Call>,
+    links: Links<CallKey>,
 }
 
 /// Whose a standing request is, and the call that it has been granted to.
@@ -100,25 +96,25 @@ pub(super) struct Change {
 /// Invariant: a `Ready` exists while it has work or claims. It is queued or parked exactly while it has
 /// work and room for another claim.
 #[derive(Default)]
-pub(super) struct Backlogs {
-    backlogs: Arena<Backlog>,
+pub(crate) struct Turns {
+    backlogs: Arena<ReadySet>,
     open: Vec<BacklogId>,
     ready: Arena<Ready>,
-    calls: Arena<Call>,
+    calls: Arena<Call, CallKey>,
     standing: SideTable<Standing>,
     parks: u64,
     next_class: usize,
     hasher: foldhash::fast::RandomState,
 }
 
-impl Backlogs {
+impl Turns {
     #[inline]
-    pub(super) fn is_in_use(&self) -> bool {
+    pub(crate) fn is_in_use(&self) -> bool {
         !self.open.is_empty()
     }
 
     pub(super) fn open(&mut self) -> BacklogId {
-        let id = self.backlogs.insert(Backlog::default());
+        let id = self.backlogs.insert(ReadySet::default());
         self.open.push(id);
         id
     }
@@ -126,7 +122,7 @@ impl Backlogs {
     pub(super) fn close(&mut self, id: BacklogId) {
         debug_assert!(self.backlogs[id].index.is_empty());
         self.open.retain(|&other| other != id);
-        self.backlogs[id] = Backlog::default();
+        self.backlogs[id] = ReadySet::default();
         self.backlogs.remove(id);
     }
 
@@ -154,7 +150,7 @@ impl Backlogs {
             (tenant, &ticket.subtenant, &ticket.profile, ticket.class)
         }
         let hash = self.hasher.hash_one(key(&tenant, &ticket));
-        let Backlog { index, templates, .. } = &mut self.backlogs[backlog];
+        let ReadySet { index, templates, .. } = &mut self.backlogs[backlog];
         let is_same = |&(_, id): &(u64, ReadyId)| {
             key(&self.ready[id].tenant, &self.ready[id].template) == key(&tenant, &ticket)
         };
@@ -269,7 +265,7 @@ impl Backlogs {
             classes.rotate_left(self.next_class);
         }
         let first =
-            |backlog: &Backlog| classes.into_iter().find_map(|class| backlog.parked[class].first);
+            |backlog: &ReadySet| classes.into_iter().find_map(|class| backlog.parked[class].first);
         let id = self.asked().find_map(first)?;
         self.leave(id);
         // So that several backlogs take turns.
@@ -287,7 +283,7 @@ impl Backlogs {
         self.standing.get(request).is_some_and(|standing| self.ready[standing.ready].claims > 0)
     }
 
-    fn asked(&self) -> impl Iterator<Item = &Backlog> {
+    fn asked(&self) -> impl Iterator<Item = &ReadySet> {
         self.open
             .iter()
             .map(|&id| &self.backlogs[id])
@@ -301,7 +297,7 @@ impl Backlogs {
     }
 
     /// Whether this is a standing request, and nobody is asking for a turn of its backlog.
-    pub(super) fn is_unwanted(&self, request: RequestId) -> bool {
+    pub(crate) fn is_unwanted(&self, request: RequestId) -> bool {
         let backlog = self.standing.get(request).map(|standing| self.ready[standing.ready].backlog);
         backlog.is_some_and(|backlog| self.backlogs[backlog].asking.first.is_none())
     }
@@ -331,11 +327,12 @@ impl Backlogs {
         }
     }
 
-    /// Stops one call from asking, and returns it.
-    pub(super) fn dismiss_call(&mut self) -> Option<CallId> {
-        let call = self.asked().next()?.asking.first?;
-        self.set_asking(call, false);
-        Some(call)
+    /// Stops every call from asking, and wakes it.
+    pub(crate) fn dismiss_calls(&mut self, out: &mut Events) {
+        while let Some(call) = { self.asked().find_map(|backlog| backlog.asking.first) } {
+            self.set_asking(call, false);
+            out.wake_call(call);
+        }
     }
 
     pub(super) fn granted(&self, call: CallId) -> Option<RequestId> {
@@ -380,7 +377,7 @@ mod tests {
 
     #[test]
     fn past_the_limit_a_new_tenant_is_refused_and_a_known_one_is_not() {
-        let mut backlogs = Backlogs::default();
+        let mut backlogs = Turns::default();
         let backlog = backlogs.open();
         let mut mark = |n: usize| backlogs.mark(backlog, Ticket::new(n.to_string())).is_some();
         assert!((0..MAX_READY).all(&mut mark));

@@ -3,40 +3,29 @@
 
 use std::time::Duration;
 
-use super::clock::Time;
-use super::dispatch::Choice;
-use super::ids::RequestId;
-use super::slots::{Slots, Turn};
+use super::slots::Slots;
 use crate::policy::Limits;
+use crate::scheduler::clock::Time;
+use crate::scheduler::ids::{Pick, RequestId};
+use crate::scheduler::queue::Choice;
 
 /// Invariant: `slots` is keeping free slots exactly while there is a `next`, and that request waits.
 #[derive(Default)]
-pub(super) struct WideRequests {
-    /// Whether any ticket has asked for several slots. Until then, nothing here is looked at.
-    is_in_use: bool,
+pub(crate) struct WideRequests {
     next: Option<Choice>,
 }
 
 impl WideRequests {
     #[inline]
-    pub(super) fn is_in_use(&self) -> bool {
-        self.is_in_use
-    }
-
-    #[inline]
-    pub(super) fn is_keeping_slots(&self) -> bool {
+    pub(crate) fn is_keeping_slots(&self) -> bool {
         self.next.is_some()
     }
 
-    pub(super) fn begin_use(&mut self) {
-        self.is_in_use = true;
-    }
-
     /// The request that slots are being kept for. Higher classes may take them until it is starved.
-    pub(super) fn next(&self, slots: &mut Slots, limits: &Limits, now: Time) -> Option<Choice> {
+    pub(crate) fn next(&self, slots: &mut Slots, limits: &Limits, now: Time) -> Option<Choice> {
         let choice = self.next?;
-        let threshold = match choice.turn {
-            Turn::Promoted => Duration::ZERO,
+        let threshold = match choice.pick {
+            Pick::Promoted => Duration::ZERO,
             _ if limits.promotion_share > 0.0 => limits.starvation_threshold[choice.class],
             _ => Duration::MAX,
         };
@@ -46,7 +35,7 @@ impl WideRequests {
 
     /// Keeps freed slots for this request, unless they are kept for one of its class or higher.
     /// Returns whether anything changed.
-    pub(super) fn keep_slots_for(&mut self, choice: Choice, slots: &Slots) -> bool {
+    pub(crate) fn keep_slots_for(&mut self, choice: Choice, slots: &Slots) -> bool {
         let takes_over = self.next.is_none() || slots.may_overtake(choice.class);
         if takes_over {
             self.next = Some(choice);
@@ -56,7 +45,7 @@ impl WideRequests {
 
     /// Call it when a request stops waiting, or may no longer run.
     #[inline]
-    pub(super) fn release(&mut self, request: RequestId, slots: &mut Slots) {
+    pub(crate) fn release(&mut self, request: RequestId, slots: &mut Slots) {
         if self.next.take_if(|next| next.offer.request == request).is_some() {
             slots.keep_nothing();
         }
@@ -66,8 +55,9 @@ impl WideRequests {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::scheduler::granter::Access;
+    use crate::scheduler::queue::Eligibility;
     use crate::scheduler::queue::{TenantFlows, tests::Fixture};
-    use crate::scheduler::slots::{Access, Eligibility};
     use crate::{Class, Policy, Ticket};
 
     #[test]
@@ -77,8 +67,11 @@ mod tests {
             Fixture::new(Policy::builder().capacity(4).starvation_threshold(threshold));
         fixture.enqueue(&Ticket::new("a"), &mut TenantFlows::default(), Eligibility::Ordinary);
         let (class, limits) = (Class::Default, fixture.config.limits());
-        let choice =
-            Choice { class, offer: fixture.queue.offer(class).unwrap(), turn: Turn::Ordinary };
+        let choice = Choice {
+            class,
+            offer: fixture.queue.offer(class, Default::default()).unwrap(),
+            pick: Pick::Ordinary,
+        };
         let (mut wide, mut slots) = (WideRequests::default(), Slots::new(limits));
         let open = |slots: &Slots| Class::ALL.map(|class| slots.access(class) == Access::Open);
 

@@ -73,7 +73,7 @@ impl Forgotten {
 mod tests {
     use super::*;
     use crate::rate::Measure;
-    use crate::scheduler::rates::Demand;
+    use crate::scheduler::granter::rates::Tokens;
 
     #[test]
     fn a_flood_of_small_debts_does_not_push_out_a_large_one() {
@@ -81,7 +81,7 @@ mod tests {
         for (n, cost) in [9].into_iter().chain([1; MAX_TENANTS + 9]).enumerate() {
             let mut buckets = Buckets::default();
             buckets.configure([(Measure::Cost, "10/day".parse().unwrap())].into_iter(), Time::ZERO);
-            buckets.correct(Demand::one(cost), Demand::default(), Time::ZERO);
+            buckets.correct(Tokens::one(cost), Tokens::default(), Time::ZERO);
             forgotten.keep(&Name::new(&n.to_string()), buckets, Time::ZERO);
         }
         assert_eq!(forgotten.table.items.len(), MAX_TENANTS);
