@@ -10,6 +10,9 @@ const TENANTS_KEPT: usize = 64;
 const TENANT_INTERVAL: f64 = 0.5;
 /// Lateness shows some time after the load that causes it, so this many seconds before it are left out.
 const LEAD: f64 = 0.5;
+/// Demand has built up when it is this many times the low rate, which rises with this time constant.
+const BUILD_UP: f64 = 1.5;
+const LOW_RATE_MEMORY: f64 = 1200.0;
 /// A count is put down to chance within this many of its standard deviations.
 const CHANCE: f64 = 3.0;
 
@@ -37,6 +40,8 @@ pub(super) struct History {
     /// Oldest first.
     past: VecDeque<Interval>,
     open: Interval,
+    /// The rate of requests. It follows a fall within a minute, and a rise only slowly.
+    low_rate: f64,
     /// The tenants of some requests, oldest first, and when the last was added.
     tenants: VecDeque<u32>,
     tenant_added: f64,
@@ -59,7 +64,13 @@ impl History {
         open.load_seconds += load * seconds;
         if open.seconds >= 1.0 {
             self.past.drain(..self.past.len().saturating_sub(SECONDS_KEPT - 1));
+            let rate = open.starts / open.seconds;
             self.past.push_back(std::mem::take(open));
+            let (mean, count) = (Interval::total(self.past.iter()), self.past.len());
+            self.low_rate = match mean.starts / mean.seconds {
+                mean if count <= 4 * SPAN || mean < self.low_rate => mean,
+                _ => self.low_rate + (rate - self.low_rate) / LOW_RATE_MEMORY,
+            };
         }
     }
 
@@ -88,9 +99,26 @@ impl History {
     }
 
     /// How many intervals ended before `onset`. Once the history is full, the oldest always count.
-    pub(super) fn count_before(&self, onset: f64) -> usize {
+    fn count_before(&self, onset: f64) -> usize {
         let least = if self.past.len() == SECONDS_KEPT { SPAN } else { 0 };
         self.past.partition_point(|it| it.end <= onset - LEAD).max(least)
+    }
+
+    /// Whether it is known what the route carried before this time.
+    pub(super) fn reaches(&self, onset: f64) -> bool {
+        self.count_before(onset) > 0
+    }
+
+    /// The earliest time, from this one on, before which there is a full span of history.
+    pub(super) fn earliest_since(&self, time: f64) -> Option<f64> {
+        Some(time.max(self.past.get(SPAN - 1)?.end + LEAD))
+    }
+
+    /// The rate of requests before they built up, if they now come much more often than that.
+    pub(super) fn rate_before_build_up(&self, now: f64) -> Option<f64> {
+        let recent = self.before(now);
+        let is_higher = recent.starts > with_chance(BUILD_UP * self.low_rate * recent.seconds);
+        (is_higher && self.past.len() > SPAN).then_some(self.low_rate)
     }
 
     fn before(&self, onset: f64) -> Interval {

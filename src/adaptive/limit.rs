@@ -6,8 +6,9 @@ pub(crate) const LIMITS: usize = 7;
 const LEAST_LEVEL: f64 = 0.25;
 /// After a level has made requests late, the limit stays below this part of it at first.
 const PLATEAU: f64 = 0.92;
-/// The limit passes that level again after this many of its requests' latencies, and these seconds.
-const RETURN: (f64, f64) = (12.0, 1.0);
+/// The limit passes that level again after about this long, or sooner if requests are very quick.
+const RETURN: Period = Period { latencies: 12.0, seconds: 1.0 };
+const LONGEST_RETURN_IN_LATENCIES: f64 = 40.0;
 /// Where another limit may have been to blame, the latency counts as these seconds at most.
 const LONGEST_ON_SUSPICION: f64 = 1.0;
 /// The least and the largest rise in one step, as logarithms, and how quickly the steps grow.
@@ -22,6 +23,10 @@ const PACING_STEP_GROWTH: f64 = 1.25;
 /// A limit is needed while it is full for this part of the time, averaged over these seconds.
 const FULL: f64 = 0.6;
 const FULLNESS_MEMORY: f64 = 1.0;
+
+#[derive(Clone, Copy)]
+pub(super) struct Period { pub(super) latencies: f64, pub(super) seconds: f64 }
+impl Period { pub(super) fn of(self, latency: f64) -> f64 { self.latencies * latency + self.seconds } }
 
 pub(crate) type LimitId = usize;
 
@@ -151,7 +156,8 @@ impl Limit {
     /// level that made requests late, and passes it slowly at first.
     pub(super) fn highest(&self, now: f64) -> f64 {
         let Some(TooHigh { level, at, hold_time }) = self.too_high else { return f64::INFINITY };
-        let age = (now - at) / (RETURN.0 * hold_time + RETURN.1);
+        let quick = LONGEST_RETURN_IN_LATENCIES * hold_time;
+        let age = (now - at) / if quick > 0.0 { RETURN.of(hold_time).min(quick) } else { RETURN.seconds };
         level * (PLATEAU + (1.0 - PLATEAU) * age.powi(3))
     }
 

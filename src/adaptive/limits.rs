@@ -1,6 +1,6 @@
 //! The limits in force, and which routes they apply to.
 
-use super::limit::{LIMITS, Limit, LimitId};
+use super::limit::{LIMITS, Limit, LimitId, Queueing};
 use super::route::Route;
 
 /// Requests that take this many times as long as others are of another kind.
@@ -11,7 +11,7 @@ pub(super) const MUCH_SLOWER: f64 = 8.0;
 pub(crate) struct Limits {
     places: [Option<Limit>; LIMITS],
     /// The places in which requests still wait for a limit that has gone.
-    pub(super) is_vacating: [bool; LIMITS],
+    is_vacating: [bool; LIMITS],
 }
 
 impl Limits {
@@ -27,7 +27,7 @@ impl Limits {
         self.places.iter().flatten()
     }
 
-    pub(super) fn with_ids(&mut self) -> impl Iterator<Item = (LimitId, &mut Limit)> {
+    fn with_ids(&mut self) -> impl Iterator<Item = (LimitId, &mut Limit)> {
         self.places.iter_mut().enumerate().filter_map(|(id, limit)| Some((id, limit.as_mut()?)))
     }
 
@@ -81,8 +81,32 @@ impl Limits {
         Some(limit)
     }
 
+    /// Limits a route on evidence, to this level, for one tenant `only` if that is given.
+    pub(super) fn impose(&mut self, route: &mut Route, level: f64, only: Option<u32>, now: f64) {
+        let is_shared = route.limit.is_none() && self.add(route, now).is_none();
+        let limit = if is_shared { self.join_nearest(route) } else { route.limit.and_then(|id| self.get_mut(id)) };
+        let Some(limit) = limit else { return };
+        let level = if is_shared { level + limit.level() } else { level };
+        limit.usual += route.usual_load;
+        limit.previous = f64::from(limit.load + limit.queueing.waiting);
+        limit.mark_too_high(limit.load.into(), false, now);
+        limit.speed_up();
+        (limit.only, limit.is_pacing, limit.last_full) = (only.filter(|_| !is_shared), false, now);
+        limit.set(level.max(limit.queueing.light.into()), now);
+    }
+
+    /// Tells each limit the load of its routes, and what has waited for it in the last `seconds`.
+    pub(super) fn advance(&mut self, routes: &[Route], queueing: &[Queueing; LIMITS], seconds: f64, now: f64) {
+        for (id, limit) in self.with_ids() {
+            let own = routes.iter().filter(|route| route.limit == Some(id));
+            limit.hold_time = own.clone().map(Route::hold_time).fold(0.0, f64::max);
+            limit.advance(own.map(|route| route.in_flight).sum(), queueing[id], seconds, now);
+        }
+        self.is_vacating = queueing.map(|queueing| queueing.waiting > 0);
+    }
+
     /// Puts the route under the limit whose requests take about as long as its own.
-    pub(super) fn join_nearest(&mut self, route: &mut Route) -> Option<&mut Limit> {
+    fn join_nearest(&mut self, route: &mut Route) -> Option<&mut Limit> {
         let distance = |limit: &Limit| (limit.hold_time / route.hold_time()).ln().abs();
         let (id, limit) = self.with_ids().min_by(|a, b| distance(a.1).total_cmp(&distance(b.1)))?;
         (route.limit, limit.load) = (Some(id), limit.load + route.in_flight);

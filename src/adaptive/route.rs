@@ -128,7 +128,7 @@ impl Route {
         }
         self.history.record(self.in_flight.into(), seconds, now);
         self.proven_load *= 1.0 - (seconds / PROVEN_MEMORY).min(1.0);
-        if !self.streams().any(|(_, stream)| stream.alarm.is_suspect()) {
+        if !self.is_late() {
             self.proven_load = self.proven_load.max(self.history.load_before(now));
         }
     }
@@ -170,9 +170,18 @@ impl Route {
         Some(part.min(1.0) * f64::from(self.in_flight))
     }
 
-    /// Whether it is known what it carried before this time.
-    pub(super) fn has_history_before(&self, onset: f64) -> bool {
-        self.history.count_before(onset) > 0
+    pub(super) fn is_late(&self) -> bool {
+        self.streams().any(|(_, stream)| stream.alarm.is_suspect())
+    }
+
+    /// When its latency began to rise, if it goes on rising.
+    pub(super) fn worsening_since(&self, now: f64) -> Option<f64> {
+        let late = self.streams().filter(|(_, stream)| stream.alarm.is_standing(now));
+        late.filter_map(|(_, stream)| stream.worsening_since(self.last_answer, now)).reduce(f64::min)
+    }
+
+    pub(super) fn load_before_build_up(&self, now: f64) -> Option<f64> {
+        Some(self.history.rate_before_build_up(now)? * self.shared.original())
     }
 
     pub(super) fn has_grown_since(&self, onset: f64) -> bool {

@@ -18,6 +18,8 @@ const PRECISION: f64 = 0.35;
 const LARGEST_WINDOW: f64 = 128.0;
 /// A window is judged sooner if it is this many standard errors from the target.
 const CLEAR: f64 = 2.5;
+/// A backend has stopped answering if it has not done so for these seconds.
+const SILENCE: f64 = 1.0;
 /// A window covers two hold times, or these seconds if that is less.
 const LONGEST_SPAN: f64 = 0.15;
 /// Pressure is delay over the allowance. Under the first figure a limit climbs, and over the second it falls.
@@ -49,7 +51,8 @@ const AWAITED: (f64, f64) = (6.0, 1.0);
 const COMPARABLE: f64 = 0.05;
 /// A dip keeps this part of the limits. The first comes after this many hold times, and at least
 /// these seconds; they get up to this many times rarer while they confirm the baseline.
-pub(super) const DIP: f64 = 0.7;
+const DIP: f64 = 0.74;
+const DEEPER_DIP: f64 = 0.6;
 const DIP_INTERVAL: (f64, f64) = (24.0, 16.0);
 const RAREST_DIPS: f64 = 8.0;
 /// Other replicas have begun their dips after this many seconds.
@@ -92,8 +95,9 @@ pub(super) struct Steering {
     last_tried: LimitId,
     reason: &'static str,
     has_evidence: bool,
+    is_restored: bool,
     /// Whether cuts have not paid, so that other routes should be limited or the latency accepted.
-    pub(super) is_futile: bool,
+    is_futile: bool,
     /// Whether more demand explained the lateness, which makes a slower backend unlikely.
     pub(super) has_demand: bool,
     /// The least load while it drains.
@@ -128,7 +132,7 @@ impl Witness<'_> {
         }
         if window.is_failing() {
             // While others have answers, these errors are the tenant's own.
-            return (window.count() >= FAILING && self.last_answer < span.start)
+            return (window.count() >= FAILING && self.last_answer <= span.start.min(span.end - SILENCE))
                 .then_some(f64::INFINITY);
         }
         let Some(baseline) = self.stream.baseline() else { return Some(0.0) };
@@ -148,6 +152,8 @@ impl Witness<'_> {
     }
 }
 
+fn own_allowance(level: f64) -> f64 { OWN_ALLOWANCE.0 + OWN_ALLOWANCE.1 / level.sqrt() }
+
 impl Plant<'_> {
     fn witnesses(&mut self) -> impl Iterator<Item = Witness<'_>> {
         let limits = &*self.limits;
@@ -157,9 +163,9 @@ impl Plant<'_> {
                 // Quick requests beside a hog's slow ones are its victims, although they share its route.
                 let own = limit
                     .filter(|it| stream.usual() * MUCH_SLOWER >= it.hold_time)
-                    .map(Limit::level);
+                    .map(|it| it.level().max(it.usual));
                 let allowance = match own {
-                    Some(level) => OWN_ALLOWANCE.0 + OWN_ALLOWANCE.1 / level.sqrt(),
+                    Some(level) => own_allowance(level),
                     None => VICTIM_ALLOWANCE.0 + VICTIM_ALLOWANCE.1 / stream.usual(),
                 };
                 Witness {
@@ -213,6 +219,7 @@ impl Steering {
             last_tried: 0,
             reason: "starting",
             has_evidence: false,
+is_restored: false,
             is_futile: false,
             onset,
             has_demand: false,
@@ -227,6 +234,10 @@ impl Steering {
     pub(super) fn is_steady(&self) -> bool {
         matches!(self.phase, Phase::Steady { .. })
     }
+
+    pub(super) fn is_futile(&self) -> bool {
+ self.is_futile
+}
 
     pub(super) fn has_evidence(&self) -> bool {
         self.has_evidence
@@ -249,9 +260,12 @@ impl Steering {
         self.enter(Phase::Falling { last_cut: kept, kept }, "falling", plant);
     }
 
-    pub(super) fn dip(&mut self, kept: f64, plant: &mut Plant) {
+    pub(super) fn dip(&mut self, plant: &mut Plant) {
+ let kept = if self.is_tentative() { DEEPER_DIP } else { DIP };
         plant.remember_levels();
-        plant.scale(kept);
+        for (_, limit) in plant.limits.cuttable() {
+            limit.set(limit.level() * kept / (1.0 + own_allowance(limit.level())), plant.now);
+        }
         self.enter(Phase::Dipping { began: plant.now }, "probing", plant);
     }
 
@@ -279,6 +293,10 @@ impl Steering {
     }
 
     pub(super) fn step(&mut self, plant: &mut Plant) {
+        if self.is_futile {
+            // No further route has explained the lateness since the last step.
+            return self.give_up(plant);
+        }
         let longest = LONGEST_DRAIN.1.max(LONGEST_DRAIN.0 * plant.hold_time());
         let load = plant.limits.steered().map(|limit| limit.load).sum();
         if self.is_draining && load < self.least_load {
@@ -298,6 +316,7 @@ impl Steering {
     /// Judges the windows that are ready, and opens new ones.
     fn take_verdict(&self, plant: &mut Plant) -> Option<Verdict> {
         let (now, least_span, mut verdict) = (plant.now, plant.least_span(), None::<Verdict>);
+        let is_first = self.reason == "starting";
         for witness in plant.witnesses() {
             let Some(pressure) = witness.pressure(least_span) else { continue };
             let is_fresh = witness.stream.window_span().start >= self.changed;
@@ -307,7 +326,10 @@ impl Steering {
                 is_fresh: all.is_fresh || is_fresh,
             };
             witness.stream.before_cuts = (pressure > 1.0).then(|| witness.stream.window().level());
-            if pressure < SLACK && witness.stream.is_rough() {
+            if is_first && witness.stream.is_rough() {
+                // The load is still that under which the baseline was taken.
+                witness.stream.extend_baseline()
+            } else if pressure < SLACK && witness.stream.is_rough() {
                 witness.stream.refine()
             } else {
                 _ = witness.stream.lower_baseline()
@@ -322,7 +344,13 @@ impl Steering {
         let has_alarm = plant.witnesses().any(|witness| witness.stream.alarm.is_raised());
         let verdict = self.take_verdict(plant);
         let pressure = verdict.map_or(0.0, |verdict| verdict.pressure);
+        let is_restored = self.is_restored;
+        self.is_restored &= verdict.is_none() && !has_alarm;
         if has_alarm || pressure > EXCESS || (pressure > 1.0 && late_steps >= PATIENCE) {
+            if is_restored {
+                // Load does explain the latency that was just accepted.
+                plant.witnesses().for_each(|witness| witness.stream.retract());
+            }
             return self.back_off(tried, plant);
         }
         if now >= self.next_dip {
@@ -330,7 +358,7 @@ impl Steering {
             if self.reason == "steady"
                 && plant.limits.steered().any(|it| now - it.last_full < LONGEST_SPAN)
             {
-                return self.dip(DIP, plant);
+                return self.dip(plant);
             }
         }
         if verdict.is_none() {
@@ -493,7 +521,7 @@ impl Steering {
     }
 
     /// The cuts have not paid, so the latency is the new normal.
-    pub(super) fn give_up(&mut self, plant: &mut Plant) {
+    fn give_up(&mut self, plant: &mut Plant) {
         let now = plant.now;
         for limit in plant.limits.steered_mut() {
             limit.set(limit.previous.min(MOST_RESTORED * limit.level().max(1.0)), now);
@@ -512,7 +540,7 @@ impl Steering {
                 stream.accept(part.max(usual / window.level()), now);
             }
         }
-        self.dip_rarity = 1.0;
+        (self.dip_rarity, self.is_restored) = (1.0, true);
         self.settle(plant);
     }
 
@@ -529,11 +557,15 @@ impl Steering {
         let mut is_quicker = false;
         for witness in plant.witnesses().filter(|it| it.stream.window().count() > 0.0) {
             is_quicker |= witness.is_comparable() && witness.stream.is_much_quicker();
-            witness.stream.refine();
+            // Other windows count only when they are quick, so a young baseline may be too low.
+            let is_near = witness.stream.window().level() < witness.stream.usual() * (1.5 * witness.allowance).exp();
+            if !witness.stream.lower_baseline() && is_near {
+                witness.stream.extend_baseline();
+            }
         }
         if is_quicker && !plant.limits.are_lowest() {
             (self.dip_rarity, self.has_evidence) = (1.0, true);
-            return self.dip(DEEPEST_CUT, plant);
+            return self.dip(plant);
         }
         self.dip_rarity = RAREST_DIPS.min(2.0 * self.dip_rarity);
         self.schedule_dip(plant);

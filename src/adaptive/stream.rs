@@ -209,7 +209,7 @@ impl Stream {
     /// Whether the window shows that the baseline had a queue in it.
     pub(super) fn is_much_quicker(&self) -> bool {
         self.baseline.is_some_and(|it| {
-            self.window.errors_above(&it) < -SIGNIFICANT && self.window.level() < 0.85 * it.level()
+            self.window.errors_above(&it) < -SIGNIFICANT && self.window.level() < 0.88 * it.level()
         })
     }
 
@@ -228,6 +228,12 @@ impl Stream {
             if baseline.count() < MATURE {
                 baseline.merge(&self.window);
             }
+        }
+    }
+
+    pub(super) fn extend_baseline(&mut self) {
+        if let Some(baseline) = self.baseline.as_mut().filter(|it| it.count() < MATURE && !self.window.is_failing() && self.window.refused_share() == 0.0) {
+            baseline.merge(&self.window);
         }
     }
 
@@ -330,7 +336,7 @@ impl Stream {
     }
 
     /// The usual latency before any rise.
-    fn original(&self) -> f64 {
+    pub(super) fn original(&self) -> f64 {
         self.rise.map_or(self.usual(), |rise| rise.from.typical())
     }
 
