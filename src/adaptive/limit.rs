@@ -75,6 +75,7 @@ pub(crate) struct Limit {
     /// The level to go back to if a rise or a cut turns out to be wrong.
     pub(super) previous: f64,
     step: f64,
+ pub(super) risen: f64,
     too_high: Option<TooHigh>,
 }
 
@@ -98,7 +99,7 @@ impl Limit {
             last_full: now,
             previous: level,
             step: FIRST_PACING_STEP,
-            too_high: None,
+            too_high: None,risen: now,
         }
     }
 
@@ -169,6 +170,7 @@ impl Limit {
         if wanted <= highest {
             self.step = (self.step * STEP_GROWTH).min(LARGEST_STEP);
         }
+self.risen = now;
         self.set(wanted.min(highest).max(self.level), now);
     }
 

@@ -92,7 +92,8 @@ impl Limits {
         limit.mark_too_high(limit.load.into(), false, now);
         limit.speed_up();
         (limit.only, limit.is_pacing, limit.last_full) = (only.filter(|_| !is_shared), false, now);
-        limit.set(level.max(limit.queueing.light.into()), now);
+        // Light tenants are not the cause, unless there is a crowd of them.
+limit.set(level.max(limit.queueing.light.min(limit.load / 2).into()), now);
     }
 
     /// Tells each limit the load of its routes, and what has waited for it in the last `seconds`.

@@ -7,6 +7,7 @@
 
 mod alarm;
 mod causes;
+mod failures;
 mod history;
 mod latency;
 mod limit;
@@ -181,8 +182,9 @@ impl Limiter {
             let route = &mut self.routes[route];
             let level = level.max(if self.mode == Mode::Observing { with_chance(usual) } else { 1.0 });
             (route.usual_load, route.proven_load) = (usual, 0.0);
-            (before, after) = (before + f64::from(route.in_flight), after + level);
             self.limits.impose(route, level, only, now);
+            before += f64::from(route.in_flight);
+            after += self.limits.steered_of(route).map_or(level, Limit::level);
         }
         for stream in self.routes.iter_mut().flat_map(Route::streams_mut) {
             stream.is_witness |= stream.alarm.is_suspect();

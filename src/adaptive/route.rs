@@ -5,6 +5,7 @@
 
 use arrayvec::ArrayVec;
 
+use super::failures::Failures;
 use super::history::{History, with_chance};
 use super::limit::LimitId;
 use super::sample::{Ending, Sample};
@@ -17,6 +18,8 @@ const OWN_STREAMS: usize = 4;
 const LATE_FOR_OWN_STREAM: u8 = 6;
 /// The stream goes after this many seconds without a request.
 const OWN_STREAM_LIFETIME: f64 = 60.0;
+/// A backend has stopped answering if it has not done so for these seconds.
+pub(super) const SILENCE: f64 = 1.0;
 /// A tenant with fewer requests in flight is no hog.
 const LEAST_FOR_HOG: f64 = 6.0;
 /// A new hog holds this part of the route, and this many times its usual share.
@@ -49,6 +52,7 @@ pub(crate) struct Route {
     /// When a sample last ended, and when the last one that was answered had started.
     pub(super) last_end: f64,
     pub(super) last_answer: f64,
+    failures: Failures,
     shared: Stream,
     own: Vec<OwnStream>,
     suspects: ArrayVec<(u32, u8), SUSPECTS>,
@@ -64,6 +68,10 @@ impl Route {
         if sample.end.is_none() && self.limit.is_none() {
             self.history.record_tenant(sample.tenant, sample.start);
         }
+        let is_answering = sample.start - self.last_answer < SILENCE + 2.0 * self.usual_latency();
+        if sample.end.is_none() && is_answering && self.failures.keeps_failing(sample.tenant) {
+            return true;
+        }
         let own = self.own.iter_mut().find(|own| own.tenant == sample.tenant);
         let stream = own.map_or(&mut self.shared, |own| {
             own.last_start = own.last_start.max(sample.start);
@@ -76,6 +84,7 @@ impl Route {
                 if end.ending == Ending::Responded {
                     self.last_answer = self.last_answer.max(sample.start);
                 }
+                self.failures.count(sample.tenant, end.ending);
                 stream.end(sample);
                 false
             }

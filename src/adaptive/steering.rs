@@ -6,7 +6,7 @@
 
 use super::limit::{Limit, LimitId};
 use super::limits::{Limits, MUCH_SLOWER};
-use super::route::Route;
+use super::route::{Route, SILENCE};
 use super::stream::{FAILING, Stream};
 
 /// A limited route may be slower than usual by the first part, plus the second over the root of its limit.
@@ -18,8 +18,6 @@ const PRECISION: f64 = 0.35;
 const LARGEST_WINDOW: f64 = 128.0;
 /// A window is judged sooner if it is this many standard errors from the target.
 const CLEAR: f64 = 2.5;
-/// A backend has stopped answering if it has not done so for these seconds.
-const SILENCE: f64 = 1.0;
 /// A window covers two hold times, or these seconds if that is less.
 const LONGEST_SPAN: f64 = 0.15;
 /// Pressure is delay over the allowance. Under the first figure a limit climbs, and over the second it falls.
@@ -27,6 +25,7 @@ const SLACK: f64 = 0.5;
 const EXCESS: f64 = 2.5;
 /// Between those figures, limits move by this part for each unit of pressure.
 const GAIN: f64 = 0.06;
+const SHARED_RISE: (f64, f64) = (8.0, 0.6);
 /// So many small cuts in a row lead to larger ones.
 const PATIENCE: u8 = 4;
 /// The first cut and the deepest, as the part that they keep. Each is twice as deep as the one before.
@@ -37,7 +36,7 @@ const JUDGED_AT: f64 = 0.6;
 const PAYS: f64 = 0.8;
 /// Latency this many times the usual may come from a backlog that other replicas have yet to cut. It is
 /// accepted only after this many latencies, and these seconds.
-const GRAVE: (f64, f64, f64) = (3.0, 10.0, 4.0);
+const GRAVE: (f64, f64, f64) = (2.2, 10.0, 4.0);
 /// Cuts that have not paid stop once they have kept only this part.
 const LEAST_UNPAID: f64 = 0.15;
 /// A new normal under this many times the old one may be another replica's doing. It then becomes the
@@ -70,7 +69,7 @@ enum Phase {
     /// the load that is left of that at which latency was last compared.
     Falling { last_cut: f64, kept: f64 },
     /// A short cut that measures the baseline again, which may have been learned under load.
-    Dipping { began: f64 },
+    Dipping { began: f64, is_deep: bool },
 }
 
 /// What the witnesses' windows say together.
@@ -140,9 +139,14 @@ impl Witness<'_> {
             ((window.level() / baseline.level()).ln() - baseline.error()) / self.allowance;
         let error = window.error() / self.allowance;
         let is_known = error <= PRECISION || (pressure - 1.0).abs() > CLEAR * error;
-        let pressure = if self.is_victim { pressure - 2.0 * error } else { pressure };
+        let pressure = pressure - if self.is_victim { 2.0 * error } else { (error - PRECISION).clamp(0.0, 1.0) };
         (is_known || self.is_victim && window.count() >= 16.0 || window.count() >= LARGEST_WINDOW)
             .then_some(pressure)
+    }
+
+    /// A stream without a baseline has had only errors, which are judged by its window.
+    fn is_alarmed(&self) -> bool {
+        self.stream.alarm.is_raised() && self.stream.baseline().is_some()
     }
 
     fn is_comparable(&self) -> bool {
@@ -264,9 +268,10 @@ is_restored: false,
  let kept = if self.is_tentative() { DEEPER_DIP } else { DIP };
         plant.remember_levels();
         for (_, limit) in plant.limits.cuttable() {
-            limit.set(limit.level() * kept / (1.0 + own_allowance(limit.level())), plant.now);
+            let level = limit.level();
+limit.set((level * kept / (1.0 + own_allowance(level))).max(limit.usual.min(level)), plant.now);
         }
-        self.enter(Phase::Dipping { began: plant.now }, "probing", plant);
+        self.enter(Phase::Dipping { began: plant.now, is_deep: self.is_tentative() }, "probing", plant);
     }
 
     /// Replicas begin an episode at about the same time. Their dips are at fixed times after that, so
@@ -301,6 +306,12 @@ is_restored: false,
         let load = plant.limits.steered().map(|limit| limit.load).sum();
         if self.is_draining && load < self.least_load {
             (self.least_load, self.changed) = (load, plant.now);
+            // The requests that a cut was made for show their latency only as they end.
+            let now = plant.now;
+            for Witness { stream, .. } in plant.witnesses() {
+                let present = stream.present(now);
+                stream.before_cuts = stream.before_cuts.map(|before| before.max(PAYS * PAYS * present));
+            }
         }
         if self.is_draining && (plant.limits.are_met() || plant.now - self.changed > longest) {
             (self.is_draining, self.changed) = (false, plant.now);
@@ -309,7 +320,7 @@ is_restored: false,
         match self.phase {
             Phase::Steady { tried, late_steps } => self.when_steady(tried, late_steps, plant),
             Phase::Falling { last_cut, kept } => self.when_falling(last_cut, kept, plant),
-            Phase::Dipping { began } => self.when_dipping(began, plant),
+            Phase::Dipping { began, is_deep } => self.when_dipping(began, is_deep, plant),
         }
     }
 
@@ -341,7 +352,7 @@ is_restored: false,
 
     fn when_steady(&mut self, tried: Option<LimitId>, late_steps: u8, plant: &mut Plant) {
         let now = plant.now;
-        let has_alarm = plant.witnesses().any(|witness| witness.stream.alarm.is_raised());
+        let has_alarm = plant.witnesses().any(|witness| witness.is_alarmed());
         let verdict = self.take_verdict(plant);
         let pressure = verdict.map_or(0.0, |verdict| verdict.pressure);
         let is_restored = self.is_restored;
@@ -370,8 +381,8 @@ is_restored: false,
             return;
         }
         plant.witnesses().for_each(|witness| witness.stream.before_cuts = None);
-        let is_climbing =
-            pressure < SLACK || (pressure <= 1.0 && plant.limits.steered().count() > 1);
+        let is_alone = plant.limits.steered().count() == 1;
+        let is_climbing = pressure < SLACK || (pressure <= 1.0 && !is_alone);
         let next = plant.limits.next_binding(self.last_tried).filter(|_| is_climbing);
         plant.remember_levels();
         if pressure > 1.0 {
@@ -379,7 +390,8 @@ is_restored: false,
         }
         for (id, limit) in plant.limits.steered_with_ids() {
             if next == Some(id) {
-                limit.rise(now);
+                // The other limits' witnesses may speak sooner than this one's.
+                if is_alone || now - limit.risen >= SHARED_RISE.1.min(SHARED_RISE.0 * limit.hold_time) { limit.rise(now); }
             } else if (SLACK..=1.0).contains(&pressure) && limit.binds() {
                 let level = limit.level() * (GAIN * (1.0 - pressure)).exp();
                 limit.set(level.min(limit.highest(now).max(limit.level())), now);
@@ -457,7 +469,7 @@ is_restored: false,
             witness.stream.lower_baseline();
             witness.stream.reopen_window(now);
             if plant.witnesses().any(|it| {
-                it.stream.alarm.is_raised_since(from) && it.stream.alarm.last_late().is_some()
+                it.is_alarmed() && it.stream.alarm.is_raised_since(from) && it.stream.alarm.last_late().is_some()
             }) {
                 return;
             }
@@ -491,17 +503,21 @@ is_restored: false,
         if is_judged && !is_clear && !witness.is_comparable() {
             return;
         }
-        let has_paid = window.level() <= paid;
-        if is_judged && !has_paid && !window.is_failing() {
+        let has_paid = window.level() * window.error().exp() <= paid;
+        let is_low = plant.limits.steered().all(Limit::is_at_usual);
+        let may_cut_on = self.has_demand && kept > JUDGED_AT * JUDGED_AT && !is_low;
+        if is_judged && !has_paid && !window.is_failing() && !may_cut_on {
             let is_grave = self.has_demand && window.level() > GRAVE.0 * usual;
             if !is_grave || now - self.last_paid > GRAVE.2.max(GRAVE.1 * window.level()) {
                 return self.is_futile = true;
             }
-            if kept < LEAST_UNPAID || plant.limits.steered().all(Limit::is_at_usual) {
+            if kept < LEAST_UNPAID || is_low {
                 return plant.witnesses().for_each(|witness| witness.stream.reopen_window(now));
             }
         }
-        let cut = DEEPEST_CUT.max(last_cut * last_cut);
+        // Each judgement takes a latency, so a long backlog is worth a deeper cut.
+let deepest = if has_paid { (usual / window.level()).sqrt().clamp(0.25, DEEPEST_CUT) } else { DEEPEST_CUT };
+let cut = deepest.max(last_cut * last_cut);
         if is_judged && has_paid {
             self.last_paid = now;
             plant.remember_levels();
@@ -544,7 +560,7 @@ is_restored: false,
         self.settle(plant);
     }
 
-    fn when_dipping(&mut self, began: f64, plant: &mut Plant) {
+    fn when_dipping(&mut self, began: f64, is_deep: bool, plant: &mut Plant) {
         let now = plant.now;
         if self.has_demand && now - began < REPLICA_SKEW {
             return plant.witnesses().for_each(|witness| witness.stream.reopen_window(now));
@@ -556,7 +572,7 @@ is_restored: false,
         }
         let mut is_quicker = false;
         for witness in plant.witnesses().filter(|it| it.stream.window().count() > 0.0) {
-            is_quicker |= witness.is_comparable() && witness.stream.is_much_quicker();
+            is_quicker |= witness.is_comparable() && witness.stream.is_quicker(if is_deep { 0.75 } else { 0.88 });
             // Other windows count only when they are quick, so a young baseline may be too low.
             let is_near = witness.stream.window().level() < witness.stream.usual() * (1.5 * witness.allowance).exp();
             if !witness.stream.lower_baseline() && is_near {

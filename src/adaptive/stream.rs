@@ -207,9 +207,9 @@ impl Stream {
     }
 
     /// Whether the window shows that the baseline had a queue in it.
-    pub(super) fn is_much_quicker(&self) -> bool {
+    pub(super) fn is_quicker(&self, part: f64) -> bool {
         self.baseline.is_some_and(|it| {
-            self.window.errors_above(&it) < -SIGNIFICANT && self.window.level() < 0.88 * it.level()
+            self.window.errors_above(&it) < -SIGNIFICANT && self.window.level() < part * it.level()
         })
     }
 
@@ -240,6 +240,8 @@ impl Stream {
     /// Makes the window the baseline if it is clearly quicker, and returns whether it was.
     pub(super) fn lower_baseline(&mut self) -> bool {
         let is_quicker = |it: Latency| {
+            // A few requests of a wide mix may all be of the quick kind.
+            self.window.count() >= BATCH as f64 * it.spread().powi(2) &&
             self.window.errors_above(&it) < -SIGNIFICANT - it.count().min(MATURE) / MATURE * 2.0
         };
         let is_lower = !self.window.is_failing() && self.baseline.is_none_or(is_quicker);
@@ -266,7 +268,7 @@ impl Stream {
 
     /// Learns the baseline afresh if requests are slower than it says.
     pub(super) fn forget(&mut self, now: f64) {
-        if self.alarm.is_suspect() && self.baseline.is_some() || self.is_slower() {
+        if self.alarm.is_suspect() || self.is_slower() {
             self.relearn(now);
         }
     }

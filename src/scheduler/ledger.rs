@@ -177,6 +177,14 @@ impl Ledger {
         (self.queue.places() >= self.limits().queue_budget).then_some(Reason::QueueFull)
     }
 
+    /// Whether the request's tenant has so little of a full queue that it is likely to get a place.
+    pub(super) fn would_displace(&self, arrival: &Arrival) -> bool {
+        let places = arrival.tenant.map_or(0, |id| self.tenants[id].places());
+        self.limits().displacement
+            && places < arrival.config.max_queued
+            && 2 * (places as usize + 1) < self.queue.places()
+    }
+
     /// The request to displace so that this one can wait, or `None` if there is room.
     pub(super) fn find_place(&mut self, arrival: &Arrival) -> Result<Option<RequestId>, Reason> {
         let Some(full) = self.lack_of_place(arrival) else { return Ok(None) };

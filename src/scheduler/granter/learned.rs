@@ -197,11 +197,11 @@ impl Learned {
             limiter.pace(route.index(), ledger.clock.now().seconds());
         }
         let Some(id) = limiter.routes[route.index()].limit else { return };
-        let can_wait = || {
-            may_wait
-                && !ledger.timeout(arrival).is_zero()
-                && ledger.lack_of_place(arrival).is_none()
+        // Pacing rejects nobody, but it may displace the requests of a flood that has filled the queue.
+        let has_place = || {
+            ledger.lack_of_place(arrival).is_none() || limiter.has_evidence() && ledger.would_displace(arrival)
         };
+        let can_wait = || may_wait && !ledger.timeout(arrival).is_zero() && has_place();
         let applies = |limit: &Limit| {
             limit.only.is_none_or(|tenant| tenant == arrival.hash.0)
                 && (!limit.is_pacing || can_wait())
