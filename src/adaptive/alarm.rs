@@ -57,9 +57,9 @@ impl Alarm {
         self.latest.map(|(_, at)| at)
     }
 
-    /// Whether it is raised, and a request that started after this time was late.
-    pub(super) fn is_raised_since(&self, time: f64) -> bool {
-        self.is_raised() && self.latest.is_none_or(|(latest, _)| latest.start >= time)
+    /// Whether the last request was late, and started after this time.
+    pub(super) fn is_late_since(&self, time: f64) -> bool {
+        self.latest.is_some_and(|(latest, _)| latest.start >= time)
     }
 
     pub(super) fn is_suspect(&self) -> bool {

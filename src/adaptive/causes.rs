@@ -1,14 +1,13 @@
 //! Which routes explain lateness. A route with more demand is a cause, and the other late routes are its
 //! victims. Without more demand, routes are blamed only while latency goes on rising.
 
-use super::history::with_chance;
 use super::limits::{Limits, MUCH_SLOWER};
 use super::route::Route;
 use super::steering::Steering;
 use super::stream::Stream;
 
-/// Load that has come gradually is compared with that of this many seconds ago.
-const GRADUAL_RISE: f64 = 45.0;
+/// At a start every route grows. One that has grown by less than this part of another's growth is left open.
+const MINOR_GROWTH: f64 = 0.3;
 /// The first cut keeps this part of the load that the route's own latency suggests.
 const FIRST_CUT: f64 = 0.6;
 /// The first cut of a route without more demand keeps this part of its load.
@@ -47,7 +46,8 @@ impl<'a> Lateness<'a> {
         now: f64,
     ) -> Option<Self> {
         let streams = routes.iter().flat_map(Route::streams);
-        let counts = |it: &Stream| it.alarm.is_standing(now) || episode.is_some() && it.alarm.is_raised();
+        let counts =
+            |it: &Stream| it.alarm.is_standing(now) || episode.is_some() && it.alarm.is_raised();
         let late = streams.clone().map(|(_, stream)| stream).filter(|stream| counts(stream));
         let onset = late.clone().map(|stream| stream.alarm.onset()).reduce(f64::min)?;
         let is_standing = late.into_iter().any(|stream| stream.alarm.is_standing(now));
@@ -64,16 +64,32 @@ impl<'a> Lateness<'a> {
     /// The routes that have more demand, or a hog.
     pub(super) fn with_more_demand(&self) -> Vec<Cause> {
         let cause = |(index, route): (usize, &Route)| {
-            let usual = route.history.load_before(self.demand_since(route)?);
-            Some(self.cut(index, usual))
+            let usual = self.demand_since(route).map(|since| route.history.load_before(since));
+            let is_first = self.episode.is_none() && route.is_late();
+            Some(self.cut(
+                index,
+                usual.or_else(|| route.load_before_build_up(self.now).filter(|_| is_first))?,
+            ))
         };
-        self.spare_polls(self.open_routes().filter_map(cause).collect())
+        let mut causes: Vec<_> = self.open_routes().filter_map(cause).collect();
+        let demand = |cause: &Cause| {
+            let route = &self.routes[cause.route];
+            f64::from(route.in_flight + self.waiting(route))
+        };
+        let most = causes.iter().map(demand).fold(0.0, f64::max);
+        causes.retain(|it| it.usual > 0.0 || demand(it) >= MINOR_GROWTH * most);
+        self.spare_polls(causes)
+    }
+
+    fn waiting(&self, route: &Route) -> u32 {
+        route.limit.and_then(|id| self.limits.get(id)).map_or(0, |limit| limit.queueing.waiting)
     }
 
     fn cut(&self, index: usize, usual: f64) -> Cause {
         let route = &self.routes[index];
         let suggested = route.load_without_queue(self.now).map_or(0.0, |load| FIRST_CUT * load);
-        let least = if self.late_routes > 1 { 0.0 } else { DEEPEST_LONE_CUT * f64::from(route.in_flight) };
+        let least =
+            if self.late_routes > 1 { 0.0 } else { DEEPEST_LONE_CUT * f64::from(route.in_flight) };
         Cause { route: index, usual, level: usual.max(suggested).max(least) }
     }
 
@@ -100,23 +116,23 @@ impl<'a> Lateness<'a> {
         if (self.only.is_some() || !is_known) && !route.is_late() {
             return None;
         }
-        let waiting = pacing.map_or(0, |limit| limit.queueing.waiting);
-        let has_demand = |since| route.has_more_demand_since(since, waiting);
+        let has_demand = |since| route.has_more_demand_since(since, self.waiting(route));
         let is_cause = |&since: &f64| {
             has_demand(since) || route.has_grown_since(since) && route.has_hog(self.late_routes > 1)
         };
         let Some(episode) = self.episode else {
             // Load that came in one go shows as lateness only when its last requests have waited.
-            let arrival = onset - route.present_latency(self.now);
-            let gradual = route.history.earliest_since(onset - GRADUAL_RISE);
-            let earlier = [Some(arrival), gradual].into_iter().flatten().filter(|_| route.is_late());
-            return [onset].into_iter().chain(earlier).find(is_cause);
+            let arrival = route.is_late().then(|| onset - route.present_latency(self.now));
+            return [onset].into_iter().chain(arrival).find(is_cause);
         };
         // The victims of an episode can look like hogs, so only a jump in load makes another cause at once.
         let is_jump = pacing.is_some() && episode.is_steady();
-        let outlasts_cuts = self.is_standing && !episode.is_steady() && route.history.reaches(episode.onset);
+        let outlasts_cuts =
+            self.is_standing && !episode.is_steady() && route.history.reaches(episode.onset);
         let since_cuts = Some(episode.onset).filter(|&since| outlasts_cuts && has_demand(since));
-        Some(onset).filter(|since| (is_jump || episode.is_futile()) && is_cause(since)).or(since_cuts)
+        Some(onset)
+            .filter(|since| (is_jump || episode.is_futile()) && is_cause(since))
+            .or(since_cuts)
     }
 
     /// When latency began to rise, if it goes on rising on a route that has grown, or cuts have not helped.
@@ -135,7 +151,7 @@ impl<'a> Lateness<'a> {
         let cause = |(index, route): (usize, &Route)| {
             let usual = route.load_before_build_up(self.now)?;
             let is_suspect = self.only.is_none() || route.is_late();
-            (is_suspect && f64::from(route.in_flight) > with_chance(usual)).then(|| self.cut(index, usual))
+            is_suspect.then(|| self.cut(index, usual))
         };
         self.spare_polls(self.open_routes().filter_map(cause).collect())
     }
@@ -148,7 +164,11 @@ impl<'a> Lateness<'a> {
         });
         let cause = |(index, route): (usize, &Route)| {
             let usual = route.history.load_before(onset);
-            Cause { route: index, usual, level: usual.max(CAUTIOUS_CUT * f64::from(route.in_flight)) }
+            Cause {
+                route: index,
+                usual,
+                level: usual.max(CAUTIOUS_CUT * f64::from(route.in_flight)),
+            }
         };
         grown.map(cause).collect()
     }

@@ -7,24 +7,28 @@ use super::sample::Ending;
 const COUNTERS: usize = 256;
 const FAILURES_IN_A_ROW: u8 = 3;
 
-/// It is empty until a request fails.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Failures(Vec<u8>);
+pub(super) struct Failures {
+    /// It is empty until a request fails.
+    runs: Vec<u8>,
+    last_answered: u32,
+}
 
 impl Failures {
     pub(super) fn count(&mut self, tenant: u32, ending: Ending) {
         let has_failed = matches!(ending, Ending::Overloaded | Ending::Failed);
         if has_failed {
-            self.0.resize(COUNTERS, 0);
+            self.runs.resize(COUNTERS, 0);
         }
-        match self.0.get_mut(tenant as usize % COUNTERS) {
+        match self.runs.get_mut(tenant as usize % COUNTERS) {
             Some(run) if has_failed => *run = run.saturating_add(1),
-            Some(run) if ending == Ending::Responded => *run = 0,
+            Some(run) if ending == Ending::Responded => (*run, self.last_answered) = (0, tenant),
             _ => {}
         }
     }
 
     pub(super) fn keeps_failing(&self, tenant: u32) -> bool {
-        self.0.get(tenant as usize % COUNTERS).is_some_and(|&run| run >= FAILURES_IN_A_ROW)
+        let run = self.runs.get(tenant as usize % COUNTERS);
+        run.is_some_and(|&run| run >= FAILURES_IN_A_ROW) && tenant != self.last_answered
     }
 }

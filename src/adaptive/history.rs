@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 
 const SECONDS_KEPT: usize = 64;
-/// The usual figures are averaged over this many seconds.
+/// The usual load is averaged over this many seconds, and the usual rate over these.
 const SPAN: usize = 4;
+const RATE_SPAN: usize = 16;
 /// The usual tenants are those of this many requests, which are these seconds apart once there are enough.
 const TENANTS_KEPT: usize = 64;
 const TENANT_INTERVAL: f64 = 0.5;
@@ -68,7 +69,7 @@ impl History {
             self.past.push_back(std::mem::take(open));
             let (mean, count) = (Interval::total(self.past.iter()), self.past.len());
             self.low_rate = match mean.starts / mean.seconds {
-                mean if count <= 4 * SPAN || mean < self.low_rate => mean,
+                mean if count <= RATE_SPAN || mean < self.low_rate => mean,
                 _ => self.low_rate + (rate - self.low_rate) / LOW_RATE_MEMORY,
             };
         }
@@ -109,35 +110,32 @@ impl History {
         self.count_before(onset) > 0
     }
 
-    /// The earliest time, from this one on, before which there is a full span of history.
-    pub(super) fn earliest_since(&self, time: f64) -> Option<f64> {
-        Some(time.max(self.past.get(SPAN - 1)?.end + LEAD))
-    }
-
     /// The rate of requests before they built up, if they now come much more often than that.
     pub(super) fn rate_before_build_up(&self, now: f64) -> Option<f64> {
-        let recent = self.before(now);
+        let recent = self.before(now, SPAN);
         let is_higher = recent.starts > with_chance(BUILD_UP * self.low_rate * recent.seconds);
         (is_higher && self.past.len() > SPAN).then_some(self.low_rate)
     }
 
-    fn before(&self, onset: f64) -> Interval {
-        Interval::total(self.past.range(..self.count_before(onset)).rev().take(SPAN))
+    fn before(&self, onset: f64, span: usize) -> Interval {
+        Interval::total(self.past.range(..self.count_before(onset)).rev().take(span))
     }
 
     pub(super) fn load_before(&self, onset: f64) -> f64 {
-        let before = self.before(onset);
+        let before = self.before(onset, SPAN);
         before.load_seconds / before.seconds.max(1.0)
     }
 
     /// The requests since `onset` beyond those that the earlier rate predicts, or zero if chance can
     /// explain them. `waiting` have arrived, but not started.
     pub(super) fn extra_since(&self, onset: f64, waiting: u32) -> f64 {
-        let (before, later) = (self.before(onset), self.past.range(self.count_before(onset)..));
+        let (before, later) =
+            (self.before(onset, RATE_SPAN), self.past.range(self.count_before(onset)..));
         let since = Interval::total(later.chain([&self.open]));
         let scale = since.seconds / before.seconds.max(1.0);
-        let (expected, deviation) = (scale * before.starts, (scale * (1.0 + scale)).sqrt());
-        let extra = since.starts + f64::from(waiting) - expected;
-        if extra > (CHANCE + 1.0) * deviation * (before.starts + 1.0).sqrt() { extra } else { 0.0 }
+        let starts = since.starts + f64::from(waiting);
+        let (extra, variance) =
+            (starts - scale * before.starts, scale * (1.0 + scale) * (before.starts + 1.0));
+        if extra > (CHANCE + 1.0) * variance.sqrt() { extra } else { 0.0 }
     }
 }

@@ -6,9 +6,9 @@ pub(crate) const LIMITS: usize = 7;
 const LEAST_LEVEL: f64 = 0.25;
 /// After a level has made requests late, the limit stays below this part of it at first.
 const PLATEAU: f64 = 0.92;
-/// The limit passes that level again after about this long, or sooner if requests are very quick.
-const RETURN: Period = Period { latencies: 12.0, seconds: 1.0 };
-const LONGEST_RETURN_IN_LATENCIES: f64 = 40.0;
+/// The limit passes that level again after this many latencies, plus the shorter figure of a period.
+const LATENCIES_TO_RETURN: f64 = 12.0;
+const RETURN: Period = Period { latencies: 28.0, seconds: 1.0 };
 /// Where another limit may have been to blame, the latency counts as these seconds at most.
 const LONGEST_ON_SUSPICION: f64 = 1.0;
 /// The least and the largest rise in one step, as logarithms, and how quickly the steps grow.
@@ -24,9 +24,22 @@ const PACING_STEP_GROWTH: f64 = 1.25;
 const FULL: f64 = 0.6;
 const FULLNESS_MEMORY: f64 = 1.0;
 
+/// A time that depends on the requests' latency.
 #[derive(Clone, Copy)]
-pub(super) struct Period { pub(super) latencies: f64, pub(super) seconds: f64 }
-impl Period { pub(super) fn of(self, latency: f64) -> f64 { self.latencies * latency + self.seconds } }
+pub(super) struct Period {
+    pub(super) latencies: f64,
+    pub(super) seconds: f64,
+}
+
+impl Period {
+    pub(super) fn longer(self, latency: f64) -> f64 {
+        self.seconds.max(self.latencies * latency)
+    }
+
+    pub(super) fn shorter(self, latency: f64) -> f64 {
+        self.seconds.min(self.latencies * latency)
+    }
+}
 
 pub(crate) type LimitId = usize;
 
@@ -75,7 +88,7 @@ pub(crate) struct Limit {
     /// The level to go back to if a rise or a cut turns out to be wrong.
     pub(super) previous: f64,
     step: f64,
- pub(super) risen: f64,
+    pub(super) risen: f64,
     too_high: Option<TooHigh>,
 }
 
@@ -99,7 +112,8 @@ impl Limit {
             last_full: now,
             previous: level,
             step: FIRST_PACING_STEP,
-            too_high: None,risen: now,
+            too_high: None,
+            risen: now,
         }
     }
 
@@ -155,10 +169,10 @@ impl Limit {
 
     /// The most that it may be raised to now. As in CUBIC (RFC 9438), the limit stays just under the
     /// level that made requests late, and passes it slowly at first.
-    pub(super) fn highest(&self, now: f64) -> f64 {
+    fn highest(&self, now: f64) -> f64 {
         let Some(TooHigh { level, at, hold_time }) = self.too_high else { return f64::INFINITY };
-        let quick = LONGEST_RETURN_IN_LATENCIES * hold_time;
-        let age = (now - at) / if quick > 0.0 { RETURN.of(hold_time).min(quick) } else { RETURN.seconds };
+        let more = if hold_time > 0.0 { RETURN.shorter(hold_time) } else { RETURN.seconds };
+        let age = (now - at) / (LATENCIES_TO_RETURN * hold_time + more);
         level * (PLATEAU + (1.0 - PLATEAU) * age.powi(3))
     }
 
@@ -166,12 +180,16 @@ impl Limit {
     pub(super) fn rise(&mut self, now: f64) {
         // Too many slow requests take long to drain, so quick steps must be small.
         let most = ((now - self.changed) / self.hold_time).max(LARGEST_QUICK_STEP);
-        let (wanted, highest) = (self.level * self.step.min(most).exp(), self.highest(now));
-        if wanted <= highest {
+        let wanted = self.level * self.step.min(most).exp();
+        if wanted <= self.highest(now) {
             self.step = (self.step * STEP_GROWTH).min(LARGEST_STEP);
         }
-self.risen = now;
-        self.set(wanted.min(highest).max(self.level), now);
+        self.risen = now;
+        self.raise_to(wanted, now);
+    }
+
+    pub(super) fn raise_to(&mut self, level: f64, now: f64) {
+        self.set(level.min(self.highest(now)).max(self.level), now);
     }
 
     pub(super) fn keep_within(&mut self, least: f64, most: f64) {

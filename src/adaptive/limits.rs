@@ -84,7 +84,11 @@ impl Limits {
     /// Limits a route on evidence, to this level, for one tenant `only` if that is given.
     pub(super) fn impose(&mut self, route: &mut Route, level: f64, only: Option<u32>, now: f64) {
         let is_shared = route.limit.is_none() && self.add(route, now).is_none();
-        let limit = if is_shared { self.join_nearest(route) } else { route.limit.and_then(|id| self.get_mut(id)) };
+        let limit = if is_shared {
+            self.join_nearest(route)
+        } else {
+            route.limit.and_then(|id| self.get_mut(id))
+        };
         let Some(limit) = limit else { return };
         let level = if is_shared { level + limit.level() } else { level };
         limit.usual += route.usual_load;
@@ -93,11 +97,17 @@ impl Limits {
         limit.speed_up();
         (limit.only, limit.is_pacing, limit.last_full) = (only.filter(|_| !is_shared), false, now);
         // Light tenants are not the cause, unless there is a crowd of them.
-limit.set(level.max(limit.queueing.light.min(limit.load / 2).into()), now);
+        limit.set(level.max(limit.queueing.light.min(limit.load / 2).into()), now);
     }
 
     /// Tells each limit the load of its routes, and what has waited for it in the last `seconds`.
-    pub(super) fn advance(&mut self, routes: &[Route], queueing: &[Queueing; LIMITS], seconds: f64, now: f64) {
+    pub(super) fn advance(
+        &mut self,
+        routes: &[Route],
+        queueing: &[Queueing; LIMITS],
+        seconds: f64,
+        now: f64,
+    ) {
         for (id, limit) in self.with_ids() {
             let own = routes.iter().filter(|route| route.limit == Some(id));
             limit.hold_time = own.clone().map(Route::hold_time).fold(0.0, f64::max);

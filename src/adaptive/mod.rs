@@ -12,6 +12,7 @@ mod history;
 mod latency;
 mod limit;
 mod limits;
+mod plant;
 mod route;
 mod sample;
 mod steering;
@@ -21,9 +22,10 @@ use self::causes::{Cause, Lateness};
 use self::history::with_chance;
 pub(crate) use self::limit::{LIMITS, Limit, LimitId, Queueing};
 use self::limits::Limits;
+use self::plant::Plant;
 pub(crate) use self::route::Route;
 pub(crate) use self::sample::{End, Ending, Sample};
-use self::steering::{Plant, Steering};
+use self::steering::Steering;
 
 /// Steps come this many times in a latency, within these bounds.
 const STEPS_IN_A_LATENCY: f64 = 4.0;
@@ -48,7 +50,10 @@ pub(crate) enum Mode {
     /// Limits are found but have no effect, so they cannot be steered.
     Observing,
     /// One route is always limited, within these bounds.
-    Ceiling { least: f64, most: f64 },
+    Ceiling {
+        least: f64,
+        most: f64,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -105,7 +110,8 @@ impl Limiter {
     /// Ends a pacing limit. If it has made no request late, its load is not paced again soon.
     pub(crate) fn end_pacing(&mut self, id: LimitId) {
         let is_calm = !self.routes.iter().any(Route::is_late);
-        let demand = self.limits.get(id).map_or(0.0, |it| it.level() + f64::from(it.queueing.waiting));
+        let demand =
+            self.limits.get(id).map_or(0.0, |it| it.level() + f64::from(it.queueing.waiting));
         for route in self.routes.iter_mut().filter(|route| is_calm && route.limit == Some(id)) {
             route.proven_load = route.proven_load.max(demand / 2.0).max(route.in_flight.into());
         }
@@ -130,7 +136,8 @@ impl Limiter {
     /// How long until the next step.
     pub(crate) fn interval(&self) -> f64 {
         let known = self.limits.iter().map(|limit| limit.hold_time).filter(|&time| time > 0.0);
-        (known.fold(f64::INFINITY, f64::min) / STEPS_IN_A_LATENCY).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
+        (known.fold(f64::INFINITY, f64::min) / STEPS_IN_A_LATENCY)
+            .clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
     }
 
     pub(crate) fn step(&mut self, now: f64, queueing: &[Queueing; LIMITS]) {
@@ -180,7 +187,8 @@ impl Limiter {
         let (mut before, mut after) = (0.0, 0.0);
         for Cause { route, usual, level } in causes {
             let route = &mut self.routes[route];
-            let level = level.max(if self.mode == Mode::Observing { with_chance(usual) } else { 1.0 });
+            let level =
+                level.max(if self.mode == Mode::Observing { with_chance(usual) } else { 1.0 });
             (route.usual_load, route.proven_load) = (usual, 0.0);
             self.limits.impose(route, level, only, now);
             before += f64::from(route.in_flight);
@@ -194,7 +202,10 @@ impl Limiter {
         }
         let steering = self.steering.get_or_insert(Steering::new(onset, now));
         (steering.has_demand, self.has_doubts) = (steering.has_demand || has_demand, false);
-        steering.fall(after / before, &mut Plant { routes: &mut self.routes, limits: &mut self.limits, now });
+        steering.fall(
+            after / before,
+            &mut Plant { routes: &mut self.routes, limits: &mut self.limits, now },
+        );
         true
     }
 
@@ -206,7 +217,8 @@ impl Limiter {
             return;
         }
         self.has_doubts = false;
-        let mut due = self.routes.iter_mut().filter(|it| is_loaded(it) && it.hold_time() < LONGEST_CHECKED);
+        let mut due =
+            self.routes.iter_mut().filter(|it| is_loaded(it) && it.hold_time() < LONGEST_CHECKED);
         let Some((hog, route)) = due.find_map(|it| Some((it.history.main_tenant()?, it))) else {
             return;
         };
@@ -221,7 +233,8 @@ impl Limiter {
         let is_light = |limit: &Limit| {
             limit.load < LIGHT_LOAD && !limit.binds() && f64::from(limit.load) < limit.level() / 2.0
         };
-        let is_idle_ceiling = matches!(self.mode, Mode::Ceiling { .. }) && self.limits.iter().all(is_light);
+        let is_idle_ceiling =
+            matches!(self.mode, Mode::Ceiling { .. }) && self.limits.iter().all(is_light);
         for route in &mut self.routes {
             let is_limited = self.limits.steered_of(route).is_some();
             for stream in route.streams_mut() {
@@ -238,7 +251,9 @@ impl Limiter {
 
     /// Widens each pacing limit that has held requests back, and ends those that have not.
     fn advance_pacing(&mut self, now: f64) {
-        let is_doubtful = |route: &Route| route.streams().any(|(_, it)| it.is_doubtful_since(now - PACE_ON_SUSPICION));
+        let is_doubtful = |route: &Route| {
+            route.streams().any(|(_, it)| it.is_doubtful_since(now - PACE_ON_SUSPICION))
+        };
         let is_suspect = self.routes.iter().any(is_doubtful);
         for index in 0..self.routes.len() {
             let route = &self.routes[index];

@@ -23,10 +23,11 @@ pub(super) const SILENCE: f64 = 1.0;
 /// A tenant with fewer requests in flight is no hog.
 const LEAST_FOR_HOG: f64 = 6.0;
 /// A new hog holds this part of the route, and this many times its usual share.
-const NEW_HOG: (f64, f64) = (0.15, 3.0);
-/// A route is paced from twice the load that it has carried well, plus the first figure. A route that
-/// takes over `SLOW` seconds hardly notices pacing, and has the second.
-const PACING_MARGIN: (f64, f64) = (16.0, 8.0);
+const NEW_HOGS_PART: f64 = 0.15;
+const NEW_HOGS_GROWTH: f64 = 3.0;
+/// A route is paced from twice the load that it has carried well, plus this margin. A route that takes
+/// over `SLOW` seconds hardly notices pacing, and has half the margin.
+const PACING_MARGIN: f64 = 16.0;
 const SLOW: f64 = 0.2;
 /// The load that it has carried well is forgotten with this time constant, in seconds.
 const PROVEN_MEMORY: f64 = 600.0;
@@ -94,10 +95,10 @@ impl Route {
     /// The load from which the route is paced.
     pub(crate) fn pacing_threshold(&self) -> u32 {
         let is_slow = self.usual_latency() > SLOW;
-        (2.0 * self.proven_load + if is_slow { PACING_MARGIN.1 } else { PACING_MARGIN.0 }) as u32
+        (2.0 * self.proven_load + if is_slow { PACING_MARGIN / 2.0 } else { PACING_MARGIN }) as u32
     }
 
-    /// The mean latency on an ordinary day in seconds, or zero while that is unknown.
+    /// The typical latency on an ordinary day in seconds, or zero while that is unknown.
     pub(crate) fn usual_latency(&self) -> f64 {
         self.shared.usual()
     }
@@ -125,10 +126,10 @@ impl Route {
         for OwnStream { stream, since, .. } in &mut self.own {
             while stream.check_next(now).is_some() {}
             stream.measure(now);
-            // The others are on time, so this tenant's requests are simply slower.
-            if stream.alarm.is_raised()
-                && self.shared.is_on_time_since(stream.alarm.onset().max(*since))
-            {
+            // The others are on time, so this tenant's requests are simply slower, or its errors its own.
+            let is_slower = stream.alarm.is_raised()
+                && self.shared.is_on_time_since(stream.alarm.onset().max(*since));
+            if is_slower || stream.baseline().is_none() && now - self.last_answer < SILENCE {
                 stream.forget(now);
             }
         }
@@ -186,11 +187,13 @@ impl Route {
     /// When its latency began to rise, if it goes on rising.
     pub(super) fn worsening_since(&self, now: f64) -> Option<f64> {
         let late = self.streams().filter(|(_, stream)| stream.alarm.is_standing(now));
-        late.filter_map(|(_, stream)| stream.worsening_since(self.last_answer, now)).reduce(f64::min)
+        late.filter_map(|(_, stream)| stream.worsening_since(self.last_answer, now))
+            .reduce(f64::min)
     }
 
     pub(super) fn load_before_build_up(&self, now: f64) -> Option<f64> {
-        Some(self.history.rate_before_build_up(now)? * self.shared.original())
+        let usual = self.history.rate_before_build_up(now)? * self.shared.original();
+        (f64::from(self.in_flight) > with_chance(usual)).then_some(usual)
     }
 
     pub(super) fn has_grown_since(&self, onset: f64) -> bool {
@@ -209,7 +212,7 @@ impl Route {
         self.own.iter().any(|OwnStream { tenant, stream, .. }| {
             let (held, usual) = (stream.running() as f64, self.history.share_of(*tenant));
             let part = held / f64::from(self.in_flight.max(1));
-            let is_new = part > NEW_HOG.0 && part > NEW_HOG.1 * usual;
+            let is_new = part > NEW_HOGS_PART && part > NEW_HOGS_GROWTH * usual;
             held >= LEAST_FOR_HOG && (is_new || harms_others && part > 0.5)
         })
     }

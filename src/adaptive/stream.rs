@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::alarm::Alarm;
 use super::latency::Latency;
-use super::sample::{Ending, Sample};
+use super::sample::{End, Ending, Sample};
 
 const BATCH: usize = 8;
 /// More samples than this are not followed at once.
@@ -18,7 +18,13 @@ const WINSOR: f64 = 6.0;
 const JITTER: f64 = 0.015;
 /// A request is late beyond the typical latency by this many standard deviations, kept between these
 /// logarithms.
-const LATE: (f64, f64, f64) = (1.75, 0.7, 1.6);
+const LATE_DEVIATIONS: f64 = 1.75;
+const LEAST_MARGIN: f64 = 0.7;
+const LARGEST_MARGIN: f64 = 1.6;
+/// This part of the requests may always be late.
+const ORDINARY_LATENESS: f64 = 0.25;
+/// A request that was given up late counts as this many times as long, since it would have gone on.
+const GIVEN_UP: f32 = 2.0;
 /// A baseline may have missed a kind of slow request whose share is this over its count.
 const ROUGHNESS: f64 = 4.0;
 /// While the baseline is rough, a request is waited for during at least these seconds.
@@ -35,10 +41,26 @@ const PLATEAU: f64 = 16.0;
 const SIGNIFICANT: f64 = 2.5;
 /// For this many seconds after latency has risen, a further rise is a trend.
 const TREND_MEMORY: f64 = 3600.0;
-/// A trend or a stall counts once latency is this many times what it was, and this many seconds more.
-const TREND: (f64, f64) = (3.0, 0.1);
+/// Latency has a trend once it has been this high for these seconds, and has stalled at the last figure.
+const TREND: Slowdown = Slowdown { factor: 3.0, seconds: 0.1 };
 const TREND_SECONDS: f64 = 2.0;
-const STALL: (f64, f64) = (16.0, 1.0);
+const STALL: Slowdown = Slowdown { factor: 16.0, seconds: 1.0 };
+/// One batch this slow is a reason to pace more slowly.
+const DOUBTFUL: Slowdown = Slowdown { factor: 1.5, seconds: 0.005 };
+/// A mature baseline is replaced by a quicker one only on this many standard errors more.
+const MATURITY: f64 = 2.0;
+
+/// A latency that is a multiple of the usual one, and some seconds more.
+struct Slowdown {
+    factor: f64,
+    seconds: f64,
+}
+
+impl Slowdown {
+    fn of(&self, usual: f64) -> f64 {
+        self.factor * usual + self.seconds
+    }
+}
 
 /// The baseline as it was before a higher latency was accepted in its place.
 #[derive(Clone, Copy, Debug)]
@@ -95,14 +117,11 @@ impl Stream {
             Ending::Failed => f64::from(end.latency) < self.usual(),
             Ending::Responded | Ending::Overloaded | Ending::HungUp => false,
         });
-        // A request that was given up late would have taken longer still.
-        let usual = self.usual();
-        if let Some(end) = sample
-            .end
-            .as_mut()
-            .filter(|it| it.ending == Ending::HungUp && f64::from(it.latency) > usual)
+        let is_late = |end: &&mut End| f64::from(end.latency) > self.usual();
+        if let Some(end) =
+            sample.end.as_mut().filter(|it| it.ending == Ending::HungUp).filter(is_late)
         {
-            end.latency *= 2.0;
+            end.latency *= GIVEN_UP;
         }
         self.pending[position] = sample;
         if says_nothing {
@@ -122,12 +141,8 @@ impl Stream {
             }
             self.checked += 1;
             if sample.start >= self.alarm_from && (is_late || sample.is_answered()) {
-                self.alarm.count(
-                    &sample,
-                    is_late,
-                    self.baseline.as_ref().map_or(0.0, excused),
-                    now,
-                );
+                let excused = self.baseline.as_ref().map_or(0.0, excused);
+                self.alarm.count(&sample, is_late, excused, now);
                 return Some((sample, is_late));
             }
         }
@@ -152,13 +167,11 @@ impl Stream {
             }
             (self.checked, self.last_batch) = (self.checked.saturating_sub(BATCH), batch);
             self.last_batch_start = first;
-            if batch.level() <= TREND.0 * self.original() + TREND.1 {
+            if batch.level() <= TREND.of(self.original()) {
                 self.last_quick = last;
             }
-            if self.baseline.is_none()
-                && batch.refused_share() < 0.5
-                && !(batch.is_failing() && batch.typical() < LEAST_ROUGH_CAP)
-            {
+            let is_quick_failure = batch.is_failing() && batch.typical() < LEAST_ROUGH_CAP;
+            if self.baseline.is_none() && batch.refused_share() < 0.5 && !is_quick_failure {
                 self.baseline = Some(batch);
             } else if first >= self.window_from {
                 self.window.merge(&batch);
@@ -206,7 +219,7 @@ impl Stream {
         }
     }
 
-    /// Whether the window shows that the baseline had a queue in it.
+    /// Whether the window is clearly under this part of the baseline.
     pub(super) fn is_quicker(&self, part: f64) -> bool {
         self.baseline.is_some_and(|it| {
             self.window.errors_above(&it) < -SIGNIFICANT && self.window.level() < part * it.level()
@@ -220,19 +233,20 @@ impl Stream {
 
     /// Lets the window improve the baseline, unless it is clearly slower.
     pub(super) fn refine(&mut self) {
-        if self.lower_baseline() {
-            return;
-        }
-        let is_alike = |it: &&mut Latency| self.window.errors_above(it) < SIGNIFICANT;
-        if let Some(baseline) = self.baseline.as_mut().filter(is_alike) {
-            if baseline.count() < MATURE {
-                baseline.merge(&self.window);
-            }
+        let is_alike = self.baseline.is_some_and(|it| self.window.errors_above(&it) < SIGNIFICANT);
+        if !self.lower_baseline() && is_alike {
+            self.extend_baseline();
         }
     }
 
+    /// Adds the window to a baseline that is still young.
     pub(super) fn extend_baseline(&mut self) {
-        if let Some(baseline) = self.baseline.as_mut().filter(|it| it.count() < MATURE && !self.window.is_failing() && self.window.refused_share() == 0.0) {
+        let Some(baseline) = self.baseline.as_mut().filter(|it| it.count() < MATURE) else {
+            return;
+        };
+        let is_refusing =
+            self.window.refused_share() > baseline.refused_share() + ORDINARY_LATENESS;
+        if !self.window.is_failing() && !is_refusing {
             baseline.merge(&self.window);
         }
     }
@@ -241,8 +255,9 @@ impl Stream {
     pub(super) fn lower_baseline(&mut self) -> bool {
         let is_quicker = |it: Latency| {
             // A few requests of a wide mix may all be of the quick kind.
-            self.window.count() >= BATCH as f64 * it.spread().powi(2) &&
-            self.window.errors_above(&it) < -SIGNIFICANT - it.count().min(MATURE) / MATURE * 2.0
+            self.window.count() >= BATCH as f64 * it.spread().powi(2)
+                && self.window.errors_above(&it)
+                    < -SIGNIFICANT - MATURITY * it.count().min(MATURE) / MATURE
         };
         let is_lower = !self.window.is_failing() && self.baseline.is_none_or(is_quicker);
         if is_lower {
@@ -291,7 +306,7 @@ impl Stream {
         self.alarm.is_suspect() && self.alarm.last_late().is_some_and(|at| at > time)
             || self.last_batch_start > time
                 && self.is_slower()
-                && self.last_batch.typical() > 1.5 * self.usual() + JITTER / 3.0
+                && self.last_batch.typical() > DOUBTFUL.of(self.usual())
     }
 
     /// Whether a batch that started after this time was on time, and the latest one is.
@@ -329,9 +344,8 @@ impl Stream {
     /// When latency began to rise, if it has gone on rising or answers have stopped. Load may then
     /// explain it, although there are no more requests than before.
     pub(super) fn worsening_since(&self, last_answer: f64, now: f64) -> Option<f64> {
-        let exceeds =
-            |(factor, seconds): (f64, f64)| self.present(now) > factor * self.original() + seconds;
-        let is_stalled = exceeds(STALL) && self.last_batch.typical() < self.threshold();
+        let is_stalled = self.present(now) > STALL.of(self.original())
+            && self.last_batch.typical() < self.threshold();
         let is_failing = self.window.count() >= FAILING && last_answer < self.window_from;
         (is_stalled || is_failing || (self.rise.is_some() && now - self.last_quick > TREND_SECONDS))
             .then(|| self.rise.map_or(self.alarm.onset(), |rise| rise.onset))
@@ -346,7 +360,7 @@ impl Stream {
         self.baseline.as_ref()
     }
 
-    /// The mean latency on an ordinary day, or zero while that is unknown.
+    /// The typical latency on an ordinary day, or zero while that is unknown.
     pub(super) fn usual(&self) -> f64 {
         self.baseline.map_or(0.0, |baseline| baseline.typical())
     }
@@ -373,13 +387,15 @@ impl Stream {
 
 /// How far beyond the typical latency a request is late, as a logarithm.
 fn margin(baseline: &Latency) -> f64 {
-    (LATE.0 * baseline.spread()).clamp(LATE.1, LATE.2) + 2.0 * baseline.error()
+    (LATE_DEVIATIONS * baseline.spread()).clamp(LEAST_MARGIN, LARGEST_MARGIN)
+        + 2.0 * baseline.error()
 }
 
-/// The part of the requests that may be late on an ordinary day, beyond the quarter that always may.
+/// The part of the requests that may be late on an ordinary day, beyond those that always may.
 /// Cantelli's inequality bounds it for any distribution.
 fn excused(baseline: &Latency) -> f64 {
     let beyond = 1.0 / (1.0 + (margin(baseline) / baseline.spread()).powi(2));
     let unseen = ROUGHNESS / baseline.count();
-    ((beyond - 0.25) / 0.75).max(baseline.refused_share()).max(unseen).min(1.0)
+    let excess = (beyond - ORDINARY_LATENESS) / (1.0 - ORDINARY_LATENESS);
+    excess.max(baseline.refused_share()).max(unseen).min(1.0)
 }

@@ -18,7 +18,15 @@ use crate::adaptive::{End, Ending, Sample};
 const SAMPLES_IN_A_STEP: usize = 128;
 const SAMPLES_KEPT: usize = 4096;
 /// No new request is sampled for controllers while this many samples are unread.
-const MOST_UNREAD: u64 = 64;
+const MOST_UNREAD: u64 = 128;
+/// About this many of the running requests are sampled for controllers.
+const SAMPLES_IN_FLIGHT: u32 = 48;
+
+/// Picks one in `stride`, spread evenly but with no period that a burst could fall in step with.
+fn is_sampled(serial: u32, stride: u32) -> bool {
+    const GOLDEN_RATIO: u32 = 0x9e37_79b9;
+    serial.wrapping_mul(GOLDEN_RATIO) <= u32::MAX / stride
+}
 
 /// Counters that only grow, and wrap.
 #[derive(Clone, Copy, Debug, Default)]
@@ -134,7 +142,11 @@ impl Timing {
             tenant: ledger.tenants[tenant].hash.0,
             is_for_limiter: false,
             is_for_controllers: self.controllers > 0
-                && self.timings.samples - self.read < MOST_UNREAD,
+                && self.timings.samples - self.read < MOST_UNREAD
+                && is_sampled(
+                    self.last_serial,
+                    1 + granter.slots.in_flight() as u32 / SAMPLES_IN_FLIGHT,
+                ),
         };
         start.is_for_limiter =
             route.is_some_and(|it| granter.learned.observe(it, start.sample(None)));

@@ -199,7 +199,8 @@ impl Learned {
         let Some(id) = limiter.routes[route.index()].limit else { return };
         // Pacing rejects nobody, but it may displace the requests of a flood that has filled the queue.
         let has_place = || {
-            ledger.lack_of_place(arrival).is_none() || limiter.has_evidence() && ledger.would_displace(arrival)
+            ledger.lack_of_place(arrival).is_none()
+                || limiter.has_evidence() && ledger.would_displace(arrival)
         };
         let can_wait = || may_wait && !ledger.timeout(arrival).is_zero() && has_place();
         let applies = |limit: &Limit| {
