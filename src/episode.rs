@@ -44,7 +44,7 @@ impl Episode {
         self.started
     }
 
-    /// How long it lasted, or has so far. It ends ten seconds after the last request was held back.
+    /// How long it lasted, or has so far. It ends a few seconds after its limits were last needed.
     pub fn duration(&self) -> Duration {
         self.duration
     }
@@ -167,7 +167,7 @@ impl RouteSnapshot {
         self.latency
     }
 
-    /// Its mean latency without a queue.
+    /// Its typical latency without a queue, which is a geometric mean.
     pub fn usual_latency(&self) -> Option<Duration> {
         self.usual_latency
     }

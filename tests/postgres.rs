@@ -1,5 +1,4 @@
-//! An axum app before a real PostgreSQL, behind each kind of limit. One tenant runs heavy queries, the
-//! others run light ones, and all clients time out.
+//! The README's line before an axum application and a real PostgreSQL, and the guide's SQL.
 
 #![allow(dead_code, reason = "the example's `main` is left out")]
 
@@ -10,18 +9,15 @@ use std::os::unix::fs::{MetadataExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex};
 
-use axum::http::{HeaderMap, StatusCode};
-use axum::{Router, routing::get};
+use axum::extract::Request;
 use deadpool_postgres::tokio_postgres::NoTls;
 use deadpool_postgres::{Config, Pool, PoolConfig};
-use noisy_neighbor::flood::{Flood, Outcome, QUIET_TENANTS};
-use noisy_neighbor::limits::Limit;
-use tower::BoxError;
+use noisy_neighbor::application::{CONNECTIONS, Flood, Outcome, router};
+use tower::util::MapRequestLayer;
+use tower_fair_admission::{Admission, Meter};
 
-const HEAVY: &str = "SELECT count(md5(n::text)) FROM generate_series(1, 60000) AS n";
-const LIGHT: &str = "SELECT count(md5(n::text)) FROM generate_series(1, 100) AS n";
 const NOBODY: u32 = 65534;
 
 struct Postgres {
@@ -54,7 +50,7 @@ impl Postgres {
     fn pool(&self) -> Pool {
         let config = Config {
             url: Some(format!("postgres://test@127.0.0.1:{}/postgres", self.port)),
-            pool: Some(PoolConfig::new(64)),
+            pool: Some(PoolConfig::new(CONNECTIONS)),
             ..Config::default()
         };
         config.create_pool(None, NoTls).unwrap()
@@ -74,61 +70,91 @@ fn programs() -> PathBuf {
     versions.map(|version| version.unwrap().path().join("bin")).max().unwrap()
 }
 
-async fn query(pool: &Pool, sql: &str) -> Result<(), BoxError> {
-    Ok(pool.get().await?.batch_execute(sql).await?)
-}
-
-fn app(pool: Pool) -> Router {
-    let handler = async move |headers: HeaderMap| {
-        let sql = if headers["x-tenant"].as_bytes().starts_with(b"noisy") { HEAVY } else { LIGHT };
-        query(&pool, sql).await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
-    };
-    Router::new().route("/", get(handler))
-}
-
-/// Heavy queries a second, with one running on each core.
-async fn capacity(cores: usize) -> f64 {
-    let server = Postgres::start();
-    let (pool, start) = (server.pool(), Instant::now());
-    let worker = async |_| {
-        for _ in 0..50 {
-            query(&pool, HEAVY).await.unwrap();
+/// Also gives the paths of the requests that waited for a slot. Abandoned queries run on, so each run has
+/// a server of its own.
+async fn run(flood: Flood, admission: Option<&Admission>) -> (Outcome, Vec<String>) {
+    let server = tokio::task::spawn_blocking(Postgres::start).await.unwrap();
+    let pool = server.pool();
+    let app = router(move |seconds| {
+        let pool = pool.clone();
+        async move { Ok(pool.get().await?.batch_execute(&format!("SELECT pg_sleep({seconds})")).await?) }
+    });
+    let delayed = Arc::new(Mutex::new(Vec::new()));
+    let record = delayed.clone();
+    let app = app.layer(MapRequestLayer::new(move |request: Request| {
+        if request.extensions().get::<Meter>().is_some_and(|meter| !meter.waited().is_zero()) {
+            record.lock().unwrap().push(request.uri().path().to_owned());
         }
-    };
-    futures::future::join_all((0..cores).map(worker)).await;
-    50.0 * cores as f64 / start.elapsed().as_secs_f64()
+        request
+    }));
+    let app = admission.iter().fold(app, |app, &it| noisy_neighbor::protect(app, it.clone()));
+    let outcome = flood.run(app).await.unwrap();
+    println!(
+        "{flood:?}, protected: {}: lookups {:.3} (median {:.3} s), other route {:.3} (p99 {:.3} s), goodput {:.3}",
+        admission.is_some(),
+        outcome.lookups.served(),
+        outcome.lookups.latency(0.5),
+        outcome.profiles.served(),
+        outcome.profiles.latency(0.99),
+        outcome.goodput,
+    );
+    (outcome, std::mem::take(&mut delayed.lock().unwrap()))
+}
+
+const REPORTS: Flood = Flood { is_of_exports: false, load: 2.5, patience: 60.0, length: 24.0 };
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_calm_application_is_left_alone() {
+    let admission = Admission::auto();
+    let (outcome, delayed) = run(Flood { load: 0.0, ..REPORTS }, Some(&admission)).await;
+    assert_eq!((outcome.lookups.served(), outcome.profiles.served()), (1.0, 1.0));
+    assert!(admission.snapshot().partitions()[0].episodes().is_empty());
+    // The streams open all at once, so they are paced.
+    assert!(delayed.iter().all(|path| path == "/events"), "{delayed:?}");
+}
+
+async fn assert_protects_from(flood: Flood) {
+    let admission = Admission::auto();
+    let (outcome, delayed) = run(flood, Some(&admission)).await;
+    assert!(!delayed.iter().any(|path| path.starts_with("/profiles")));
+    assert!(outcome.lookups.served() >= 0.97 && outcome.goodput >= 0.8);
+    assert_eq!(outcome.profiles.served(), 1.0);
+    let snapshot = admission.snapshot();
+    let episode = &snapshot.partitions()[0].episodes()[0];
+    assert_eq!(episode.tenants().next(), Some("noisy-1"));
+    assert!(episode.routes().iter().all(|route| !route.name().contains("profiles")), "{episode}");
 }
 
 #[tokio::test]
-#[ignore = "needs PostgreSQL from Debian's package"]
-async fn auto_keeps_a_real_database_useful_with_no_numbers() {
-    let cores = std::thread::available_parallelism().unwrap().get().min(16);
-    let capacity = capacity(cores).await;
-    let seconds = std::env::var("POSTGRES_SECONDS").map_or(12, |seconds| seconds.parse().unwrap());
-    let flood = Flood {
-        noisy_tenants: 1,
-        noisy_rate: 2.0 * capacity,
-        patience: Duration::from_secs(1),
-        length: Duration::from_secs(seconds),
-    };
-    println!(
-        "\nIt can run {capacity:.0} heavy queries a second.\n{:>30}   {}",
-        "goodput",
-        Outcome::HEADING
-    );
-    let mut results = Vec::new();
-    for limit in Limit::all(2 * cores) {
-        // Abandoned queries run on, so each limit gets a server of its own.
-        let server = Postgres::start();
-        let address = noisy_neighbor::serve(limit.around(app(server.pool()))).await.unwrap();
-        let outcomes = flood.run(address).await.unwrap();
-        let goodput = outcomes[QUIET_TENANTS].served_in_time as f64 / seconds as f64 / capacity;
-        let quiet = Outcome::total(&outcomes[..QUIET_TENANTS]);
-        println!("{:22}{:>7.0}%   {quiet}", limit.name(), 100.0 * goodput);
-        results.push((goodput, quiet.latencies.len()));
-    }
-    let (unlimited, auto) = (results[0], results[4]);
-    assert!(auto.0 > 1.5 * unlimited.0 && auto.1 > unlimited.1, "{results:?}");
+#[ignore = "needs postgresql"]
+async fn a_flood_takes_an_unprotected_application_down() {
+    let (outcome, _) = run(Flood { patience: 5.0, ..REPORTS }, None).await;
+    assert!(outcome.lookups.served() < 0.1);
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_patient_flood_of_reports_is_held_back() {
+    assert_protects_from(REPORTS).await;
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_flood_of_reports_that_hangs_up_is_held_back() {
+    assert_protects_from(Flood { patience: 5.0, ..REPORTS }).await;
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_patient_flood_of_exports_is_held_back() {
+    assert_protects_from(Flood { is_of_exports: true, ..REPORTS }).await;
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_flood_of_exports_that_hangs_up_is_held_back() {
+    assert_protects_from(Flood { is_of_exports: true, patience: 5.0, ..REPORTS }).await;
 }
 
 #[tokio::test]

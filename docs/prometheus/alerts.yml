@@ -11,6 +11,14 @@ groups:
           summary: "{{ $labels.partition }} turns away more than one request for every twenty that it admits"
           description: "The partition as a whole is overloaded, not only a tenant at its own cap. The status page shows who is sending."
 
+      - alert: AdmissionLimiting
+        expr: max by (admission, partition, mode) (fair_admission_limiting) == 1
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "Requests in {{ $labels.partition }} have been late, and routes are limited (mode: {{ $labels.mode }})"
+          description: "The status page says which routes, and which tenants hold them. In observe mode nothing is held back."
+
       - alert: AdmissionUrgentRequestsWait
         expr: |
           sum by (admission, partition, class) (rate(fair_admission_queue_wait_seconds_sum{class=~"interactive|system"}[5m]))

@@ -79,3 +79,26 @@ impl Alarm {
         self.sum >= CERTAIN && self.latest.is_some_and(has_lasted)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lateness_must_be_common_and_must_last() {
+        let stands = |late_in_four: u32, seconds: f64| {
+            let mut alarm = Alarm::default();
+            for serial in 0..100 {
+                let start = seconds * f64::from(serial) / 100.0;
+                alarm.count(
+                    &Sample { start, serial, ..Sample::default() },
+                    3 - serial % 4 < late_in_four,
+                    0.0,
+                    start,
+                );
+            }
+            alarm.is_standing(seconds)
+        };
+        assert_eq!([stands(1, 10.0), stands(4, 0.1), stands(3, 0.5)], [false, false, true]);
+    }
+}

@@ -230,3 +230,20 @@ impl Limit {
         (self.too_high, self.step) = (None, LARGEST_STEP);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn whole_slots_average_out_at_a_fractional_level() {
+        for level in [0.25, 1.5, 7.9] {
+            let (mut limit, mut total) = (Limit::pacing(level, 0.0), 0);
+            for step in 0..1000 {
+                total += limit.slots();
+                limit.advance(limit.slots(), Queueing::default(), 0.01, f64::from(step) / 100.0);
+            }
+            assert!((f64::from(total) / 1000.0 - level).abs() < 0.01, "{total} for {level}");
+        }
+    }
+}

@@ -69,7 +69,7 @@ impl Partition {
         let (scheduler, origin) =
             (Scheduler::new(rules.clone(), limits.clone(), seed), sync::now());
         let state = State::new(scheduler);
-        Arc::new_cyclic(|this| Self {
+        let partition = Arc::new_cyclic(|this| Self {
             name: Arc::new(name.clone()),
             series: PartitionSeries::new(rules, name),
             origin,
@@ -80,7 +80,9 @@ impl Partition {
             has_had_idle_timeout: AtomicBool::new(limits.has_idle_timeout()),
             this: this.clone(),
             _watcher: watcher,
-        })
+        });
+        partition.refresh_limiting();
+        partition
     }
 
     #[inline]
@@ -174,7 +176,8 @@ impl Partition {
                 }
                 Notice::Episode(report) => {
                     let episode = self.describe(report);
-                    self.series.record_episode(episode.is_ongoing(), episode.is_enforced());
+                    let is_ongoing = episode.is_ongoing();
+                    self.series.set_limiting(is_ongoing, episode.is_enforced(), is_ongoing.into());
                     log::episode(&self.name, &episode);
                 }
                 Notice::UnknownTier(tier) => log::unknown_tier(&self.name, tier),
@@ -377,6 +380,18 @@ impl Partition {
             )
         });
         self.in_steps(|scheduler, events| chore.step(scheduler, events));
+        self.refresh_limiting();
+    }
+
+    /// The series of episodes exist under `adaptive` before there is one, so that the first is a rise.
+    pub(super) fn refresh_limiting(&self) {
+        let state = self.locked(|State { scheduler, .. }, _| {
+            let Limits { adaptive, observe, .. } = *scheduler.limits();
+            adaptive.then(|| (scheduler.readings().is_in_episode(), !observe))
+        });
+        if let Some((is_limiting, is_enforced)) = state {
+            self.series.set_limiting(is_limiting, is_enforced, 0);
+        }
     }
 
     /// Registers every series again, and sets the gauges. Callers hold the registry's feed.
@@ -398,6 +413,7 @@ impl Partition {
         self.series.set_occupancy(classes);
         self.series.set_ceiling(capacity, ceiling);
         following.set_gauges(&Following::default(), &self.series, sync::now());
+        self.refresh_limiting();
     }
 
     /// Works out the ceiling afresh. Callers hold the registry's feed, so gauges are set in order.

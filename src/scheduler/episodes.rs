@@ -115,6 +115,10 @@ impl Episodes {
         }
     }
 
+    pub(super) fn is_ongoing(&self) -> bool {
+        self.ongoing.is_some()
+    }
+
     /// The newest first.
     pub(super) fn reports(&self) -> Vec<EpisodeReport> {
         let ongoing = self.ongoing.iter().map(|ongoing| ongoing.report());

@@ -165,6 +165,10 @@ impl Readings<'_> {
         flows.map(|flows| ledger.queue.subtenants(flows)).unwrap_or_default()
     }
 
+    pub(crate) fn is_in_episode(&self) -> bool {
+        self.0.episodes.is_ongoing()
+    }
+
     /// The newest first.
     pub(crate) fn episodes(&self) -> Vec<EpisodeReport> {
         self.0.episodes.reports()

@@ -5,6 +5,8 @@ use serde_json::{Map, Value, json};
 use crate::admission::{
     OverrideSnapshot, PartitionSnapshot, Snapshot, SubtenantSnapshot, TenantSnapshot,
 };
+use crate::episode::{Episode, RouteSnapshot};
+use crate::name::Name;
 use crate::revision::FeedState;
 use crate::ticket::Class;
 
@@ -70,7 +72,40 @@ fn partition(partition: &PartitionSnapshot) -> Value {
         partition.rate_limited_for().map(|time| time.as_secs_f64()),
     );
     add(&mut entry, "learned_rate", partition.learned_rate());
+    if !partition.top_routes().is_empty() {
+        entry["top_routes"] = partition.top_routes().iter().map(route).collect();
+    }
+    if !partition.episodes().is_empty() {
+        entry["episodes"] = partition.episodes().iter().map(episode).collect();
+    }
     entry
+}
+
+fn route(route: &RouteSnapshot) -> Value {
+    json!({
+        "name": route.name(),
+        "in_flight": route.in_flight(),
+        "usual_in_flight": route.usual_in_flight(),
+        "latency_seconds": route.latency().map(|time| time.as_secs_f64()),
+        "usual_latency_seconds": route.usual_latency().map(|time| time.as_secs_f64()),
+        "limit": route.limit(),
+    })
+}
+
+fn episode(episode: &Episode) -> Value {
+    let started = episode.started().duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
+    let tenant = |(name, share): &(Name, f64)| json!({ "name": name.as_str(), "share": share });
+    json!({
+        "started_at": started.as_secs_f64(),
+        "duration_seconds": episode.duration().as_secs_f64(),
+        "ongoing": episode.is_ongoing(),
+        "enforced": episode.is_enforced(),
+        "routes": Value::from_iter(episode.routes().iter().map(route)),
+        "tenants": Value::from_iter(episode.tenants.iter().map(tenant)),
+        "delayed": episode.delayed(),
+        "rejected": episode.rejected(),
+        "summary": episode.to_string(),
+    })
 }
 
 fn tenant(tenant: &TenantSnapshot) -> Value {

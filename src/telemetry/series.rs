@@ -241,12 +241,12 @@ impl PartitionSeries {
         });
     }
 
-    /// An episode has begun or ended. These series exist only once there has been one.
-    pub(crate) fn record_episode(&self, has_begun: bool, is_enforced: bool) {
+    /// Says whether routes are limited, and counts the episodes that have `begun`.
+    pub(crate) fn set_limiting(&self, is_limiting: bool, is_enforced: bool, begun: u64) {
         let labels =
             || self.scope.with(&[("mode", if is_enforced { "enforce" } else { "observe" })]);
-        contain(|| names::EPISODES.counter(labels()).increment(has_begun.into()));
-        contain(|| names::LIMITING.gauge(labels()).set(u8::from(has_begun)));
+        contain(|| names::EPISODES.counter(labels()).increment(begun));
+        contain(|| names::LIMITING.gauge(labels()).set(u8::from(is_limiting)));
     }
 
     /// The age goes out as a timestamp, which stays right without a task to keep it so.

@@ -13,6 +13,6 @@ mod overload;
 mod random;
 mod responses;
 mod routes;
-mod scratch;
 mod settings;
 #[path = "../support/mod.rs"]
+mod support;

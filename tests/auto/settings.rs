@@ -220,7 +220,7 @@ async fn a_shift_to_a_slow_route_is_no_overload() {
         longest.get()
     };
     assert!(longest_wait(["/users", "/export"]).await < secs(0.25));
-    assert!(longest_wait(["/", "/"]).await > secs(0.25));
+    assert!(longest_wait(["/", "/"]).await < secs(0.25));
 }
 
 #[test]

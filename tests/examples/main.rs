@@ -30,38 +30,12 @@ static MACHINE: tokio::sync::RwLock<()> = tokio::sync::RwLock::const_new(());
 
 #[tokio::test]
 async fn noisy_neighbor_serves_quiet_tenants_only_with_fair_admission() {
-    use noisy_neighbor::{
-        PATIENT, behind_fair_admission, behind_tower, flood::Flood, policy, policy_with_headroom,
-        serve,
-    };
+    use noisy_neighbor::{FLOOD, app, application::Flood, protect};
     let _alone = MACHINE.write().await;
-    let quiet_lost = async |app, noisy| {
-        let flood =
-            Flood { noisy_tenants: noisy, noisy_rate: 2000.0, length: secs(1.5), ..PATIENT };
-        let outcomes = flood.run(serve(app).await.unwrap()).await.unwrap();
-        assert!(
-            outcomes[4..].iter().any(|noisy| noisy.latencies.len() < noisy.sent),
-            "no overload"
-        );
-        outcomes[..4].iter().map(|quiet| quiet.sent - quiet.latencies.len()).sum::<usize>()
-    };
-    // A stall of the machine can cost a few.
-    let few = quiet_lost(behind_tower(), 8).await / 8;
-    assert!(few > 0 && quiet_lost(behind_fair_admission(policy()).unwrap(), 8).await <= few);
-    assert!(quiet_lost(behind_fair_admission(policy_with_headroom()).unwrap(), 100).await <= few);
-}
-
-#[tokio::test]
-async fn noisy_neighbor_serves_impatient_quiet_tenants_with_no_numbers() {
-    use noisy_neighbor::flood::{Flood, Outcome};
-    use noisy_neighbor::{IMPATIENT, app_with_pool, limits::Limit, serve};
-    let _alone = MACHINE.write().await;
-    let quiet_served = async |limit: Limit| {
-        let server = serve(limit.around(app_with_pool())).await.unwrap();
-        let outcomes = Flood { length: secs(3.0), ..IMPATIENT }.run(server).await.unwrap();
-        Outcome::total(&outcomes[..4]).latencies.len()
-    };
-    assert!(quiet_served(Limit::Auto).await > 2 * quiet_served(Limit::None).await);
+    let flood = Flood { length: 7.0, ..FLOOD };
+    let protected = protect(app(), tower_fair_admission::Admission::auto());
+    let (free, fair) = futures::try_join!(flood.run(app()), flood.run(protected)).unwrap();
+    assert!(free.lookups.served() < 0.1 && fair.lookups.served() > 0.9);
 }
 
 #[tokio::test]

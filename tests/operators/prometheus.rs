@@ -24,7 +24,7 @@ async fn every_metric_in_the_rules_and_the_dashboard_exists() {
     let (sender, feed) =
         tokio::sync::watch::channel(CapacityRevision::new().with_ceiling("pool", 1));
     let policy = Policy::builder()
-        .partition("pool", PartitionPolicy::new(1).fallback(Fallback::Ceiling(1)))
+        .partition("pool", PartitionPolicy::new(1).adaptive(true).fallback(Fallback::Ceiling(1)))
         .tenant("a", TenantPolicy::new())
         .tier("b", TenantPolicy::new());
     let admission = Admission::with_feed(policy.build().unwrap(), feed).unwrap();

@@ -7,7 +7,7 @@ mod status_page;
 use axum::Router;
 use serde_json::{Value, json};
 use tower::ServiceExt;
-use tower_fair_admission::{Override, PartitionPolicy, Policy, StatusService, Ticket};
+use tower_fair_admission::{Admission, Override, PartitionPolicy, Policy, StatusService, Ticket};
 
 use crate::client::{get, listen, text};
 use crate::support::{Line, policy, secs};
@@ -91,6 +91,59 @@ async fn the_example_shows_who_is_flooding() {
         top.iter().max_by_key(|tenant| tenant["recent_rejections"].as_u64()).unwrap()["name"],
         "scraper"
     );
+}
+
+/// An admission whose one hostile tenant floods a route with a hostile name, and a backend of four slots.
+fn in_an_episode() -> Admission {
+    crate::support::paused_runtime().block_on(async {
+        let (admission, backend) = (Admission::auto(), tokio::sync::Semaphore::new(4));
+        let client = async |n: usize| {
+            tokio::time::sleep(secs(if n == 0 { 0.0 } else { 10.0 })).await;
+            loop {
+                let ticket = Ticket::new(if n == 0 { "quiet" } else { HOSTILE }).route(HOSTILE);
+                let _held = (admission.acquire(ticket).await.unwrap(), backend.acquire().await);
+                tokio::time::sleep(secs(0.02)).await;
+            }
+        };
+        _ = tokio::time::timeout(secs(20.0), futures::future::join_all((0..50).map(client))).await;
+        admission
+    })
+}
+
+#[tokio::test]
+async fn the_json_has_the_episodes_and_the_busiest_routes() {
+    let admission = std::thread::spawn(in_an_episode).join().unwrap();
+    let request = http::Request::get("/?format=json").body(()).unwrap();
+    let body = StatusService::new(admission).oneshot(request).await.unwrap().into_body();
+    let partition = &serde_json::from_str::<Value>(&body).unwrap()["partitions"][0];
+    let (episode, route) = (&partition["episodes"][0], &partition["top_routes"][0]);
+    assert_eq!(
+        [&episode["tenants"][0]["name"], &episode["routes"][0]["name"], &route["name"]],
+        [HOSTILE; 3]
+    );
+    assert_eq!([&episode["ongoing"], &episode["enforced"]], [true; 2]);
+    assert!(route["limit"].as_u64().unwrap() < 10 && episode["delayed"].as_u64().unwrap() > 100);
+    assert!((route["usual_latency_seconds"].as_f64().unwrap() - 0.02).abs() < 0.005);
+}
+
+#[tokio::test]
+#[cfg(unix)]
+#[ignore = "needs chromium"]
+async fn the_page_tells_what_happened_and_who_did_it() {
+    let (admission, (listener, address)) =
+        (std::thread::spawn(in_an_episode).join().unwrap(), listen().await);
+    tokio::spawn(status_page::serve(listener, admission));
+    let dom = crate::browser::dump_dom(&format!("http://{address}/"), secs(1.5)).await;
+    assert!(dom.contains("<title>Admission status</title>") && !dom.contains("<img"), "{dom}");
+    for text in [
+        ">Since ",
+        " is limited to ",
+        "The tenant \"&lt;img",
+        "<table class=\"routes\">",
+        "<td>20 ms</td>",
+    ] {
+        assert!(dom.split("<template").next().unwrap().contains(text), "{text} is not in {dom}");
+    }
 }
 
 #[tokio::test]
