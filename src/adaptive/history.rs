@@ -83,15 +83,22 @@ impl History {
         }
     }
 
-    /// The part of the requests that is usually this tenant's.
+    fn count_of(&self, tenant: u32) -> f64 {
+        self.tenants.iter().filter(|&&other| other == tenant).count() as f64
+    }
+
+    /// The largest part of the requests that is plausibly this tenant's on an ordinary day.
     pub(super) fn share_of(&self, tenant: u32) -> f64 {
-        let own = self.tenants.iter().filter(|&&other| other == tenant).count();
-        own as f64 / self.tenants.len().max(1) as f64
+        let own = self.count_of(tenant);
+        (own + 2.0 * own.sqrt() + 1.0) / self.tenants.len().max(1) as f64
     }
 
     /// The tenant that usually sends most of the requests, if one does.
     pub(super) fn main_tenant(&self) -> Option<u32> {
-        self.tenants.iter().copied().find(|&tenant| self.share_of(tenant) > 0.5)
+        self.tenants
+            .iter()
+            .copied()
+            .find(|&tenant| 2.0 * self.count_of(tenant) > self.tenants.len() as f64)
     }
 
     /// Leaves the requests since the last record out.

@@ -198,7 +198,11 @@ impl Limit {
     }
 
     /// Lets more in. The steps grow, so that a flood meets small ones and a large burst few.
-    pub(super) fn widen(&mut self, now: f64) {
+    /// They start again while some requests look late.
+    pub(super) fn widen(&mut self, is_suspect: bool, now: f64) {
+        if is_suspect {
+            self.step = FIRST_PACING_STEP;
+        }
         self.set(self.level.max(self.load.into()) * self.step.exp(), now);
         self.step *= PACING_STEP_GROWTH;
     }

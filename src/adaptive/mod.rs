@@ -33,7 +33,7 @@ const SHORTEST_INTERVAL: f64 = 0.001;
 const LONGEST_INTERVAL: f64 = 0.01;
 /// A pacing limit widens after half of a latency within these bounds, so that a burst loses little.
 const QUICKEST_PACE: f64 = 0.005;
-const SLOWEST_PACE: f64 = 0.15;
+const SLOWEST_PACE: f64 = 0.3;
 const PACE_WHILE_UNKNOWN: f64 = 0.07;
 /// While some requests look late it waits this long, which gives the alarms time to decide.
 const PACE_ON_SUSPICION: f64 = 0.6;
@@ -268,7 +268,7 @@ impl Limiter {
                 latency => (latency / 2.0).clamp(QUICKEST_PACE, SLOWEST_PACE),
             };
             if limit.binds() && now - limit.changed >= interval {
-                limit.widen(now);
+                limit.widen(interval == PACE_ON_SUSPICION, now);
             } else if now - limit.last_held_back >= PACE_ON_SUSPICION {
                 self.end_pacing(id);
             }

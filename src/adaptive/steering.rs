@@ -448,6 +448,7 @@ impl Steering {
             }
         }
         self.dip_rarity = 1.0;
+        self.schedule_dip(plant);
         self.enter(Phase::Restored, "steady", plant);
     }
 

@@ -344,7 +344,7 @@ impl Stream {
     /// When latency began to rise, if it has gone on rising or answers have stopped. Load may then
     /// explain it, although there are no more requests than before.
     pub(super) fn worsening_since(&self, last_answer: f64, now: f64) -> Option<f64> {
-        let is_stalled = self.present(now) > STALL.of(self.original())
+        let is_stalled = self.present(now).min(now - last_answer) > STALL.of(self.original())
             && self.last_batch.typical() < self.threshold();
         let is_failing = self.window.count() >= FAILING && last_answer < self.window_from;
         (is_stalled || is_failing || (self.rise.is_some() && now - self.last_quick > TREND_SECONDS))

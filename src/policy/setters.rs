@@ -137,9 +137,9 @@ macro_rules! settings_methods {
             self
         }
 
-        /// Sets whether a partition finds its own ceiling from latency. It limits nothing until it
-        /// sees a queue in the backend, apart from brief probes. The ceiling in force is the least of
-        /// that, the feed's and the capacity, which may then be left out. Default: `false`.
+        /// Sets whether a partition limits the routes that make requests late. It limits nothing without
+        /// evidence, apart from pacing a jump in a route's load for a moment. The feed's ceiling and the
+        /// capacity still apply to every request, and the capacity may be left out. Default: `false`.
         pub fn adaptive(mut self, enabled: bool) -> Self {
             self.settings.adaptive = Some(enabled);
             self
