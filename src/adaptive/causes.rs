@@ -61,15 +61,17 @@ impl<'a> Lateness<'a> {
         self.routes.iter().enumerate().filter(|(_, route)| self.limits.steered_of(route).is_none())
     }
 
-    /// The routes that have more demand, or a hog.
-    pub(super) fn with_more_demand(&self) -> Vec<Cause> {
+    /// The routes that have more demand, or a hog. Demand that has built up over many minutes counts only
+    /// on a late route, or if the lateness `is_worsening`.
+    pub(super) fn with_more_demand(&self, is_worsening: bool) -> Vec<Cause> {
         let cause = |(index, route): (usize, &Route)| {
             let usual = self.demand_since(route).map(|since| route.history.load_before(since));
-            let is_first = self.episode.is_none() && route.is_late();
-            Some(self.cut(
-                index,
-                usual.or_else(|| route.load_before_build_up(self.now).filter(|_| is_first))?,
-            ))
+            let is_suspect = match route.is_late() {
+                true => is_worsening || self.episode.is_none(),
+                false => is_worsening && self.only.is_none(),
+            };
+            let built_up = || route.load_before_build_up(self.now).filter(|_| is_suspect);
+            Some(self.cut(index, usual.or_else(built_up)?))
         };
         let mut causes: Vec<_> = self.open_routes().filter_map(cause).collect();
         let demand = |cause: &Cause| {
@@ -78,7 +80,7 @@ impl<'a> Lateness<'a> {
         };
         let most = causes.iter().map(demand).fold(0.0, f64::max);
         causes.retain(|it| it.usual > 0.0 || demand(it) >= MINOR_GROWTH * most);
-        self.spare_polls(causes)
+        self.spare_polls(causes, is_worsening)
     }
 
     fn waiting(&self, route: &Route) -> u32 {
@@ -93,13 +95,14 @@ impl<'a> Lateness<'a> {
         Cause { route: index, usual, level: usual.max(suggested).max(least) }
     }
 
-    /// Leaves out very slow routes that are on time themselves, until limiting the others has not paid.
-    fn spare_polls(&self, mut causes: Vec<Cause>) -> Vec<Cause> {
+    /// Leaves out very slow routes that are on time themselves, until there is nothing else to try.
+    fn spare_polls(&self, mut causes: Vec<Cause>, is_worsening: bool) -> Vec<Cause> {
         let limited = self.limits.steered().map(|limit| limit.hold_time);
         let times = causes.iter().map(|cause| self.routes[cause.route].hold_time()).chain(limited);
         let quickest = times.filter(|&time| time > 0.0).fold(f64::INFINITY, f64::min);
         let is_like_polls = |route: &Route| {
-            route.hold_time() > POLL_LIKE.max(MUCH_SLOWER.sqrt() * quickest) && !route.is_late()
+            let has_quicker = route.hold_time() > MUCH_SLOWER.sqrt() * quickest;
+            route.hold_time() > POLL_LIKE && !route.is_late() && (has_quicker || !is_worsening)
         };
         if !self.episode.is_some_and(Steering::is_futile) {
             causes.retain(|cause| !is_like_polls(&self.routes[cause.route]));
@@ -144,16 +147,6 @@ impl<'a> Lateness<'a> {
             None => self.open_routes().filter_map(since).reduce(f64::min),
             Some(episode) => episode.is_futile().then_some(episode.onset),
         }
-    }
-
-    /// The routes whose demand has built up over many minutes.
-    pub(super) fn built_up(&self) -> Vec<Cause> {
-        let cause = |(index, route): (usize, &Route)| {
-            let usual = route.load_before_build_up(self.now)?;
-            let is_suspect = self.only.is_none() || route.is_late();
-            is_suspect.then(|| self.cut(index, usual))
-        };
-        self.spare_polls(self.open_routes().filter_map(cause).collect())
     }
 
     /// The routes that have more in flight than at `onset`, although they have no more demand.

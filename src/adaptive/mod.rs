@@ -167,10 +167,7 @@ impl Limiter {
         let Some(lateness) = found else { return false };
         let (only, worsening) = (lateness.only, lateness.worsening_since());
         let onset = worsening.unwrap_or(lateness.onset);
-        let mut causes = lateness.with_more_demand();
-        if causes.is_empty() && worsening.is_some() {
-            causes = lateness.built_up();
-        }
+        let mut causes = lateness.with_more_demand(worsening.is_some());
         let has_demand = !causes.is_empty();
         if !has_demand && worsening.is_some() {
             causes = lateness.grown_since(onset);
