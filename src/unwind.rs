@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 /// panic, which the panic hook has reported by then.
 ///
 /// The caller must hold no lock, and `call` must change none of this crate's state.
-#[inline]
+#[inline(always)]
 pub(crate) fn contain<R>(call: impl FnOnce() -> R) -> Option<R> {
     catch_unwind(AssertUnwindSafe(call)).ok()
 }

@@ -126,6 +126,12 @@ pub fn fair(room: Room, inner: Inner) -> impl Contender {
     layered(admission(room), inner)
 }
 
+pub fn auto(room: Room, inner: Inner) -> impl Contender {
+    // The upper bound makes it wait where the others do.
+    let policy = Policy::auto().capacity(room.limit).queue_budget(room.waiters);
+    layered(Admission::new(policy.build().unwrap()), inner)
+}
+
 /// What policies have in production: tiers, a named tenant, a cap and headroom.
 pub fn production_admission(room: Room) -> Admission {
     let policy = policy(room)

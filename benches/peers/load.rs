@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use tower::ServiceExt;
 
 use crate::contenders::{
-    Contender, Inner, Request, Room, buffered, clocked, concurrency_limit, fair,
+    Contender, Inner, Request, Room, auto, buffered, clocked, concurrency_limit, fair,
     fair_in_production, firq, tenants, tower_acc, with_prometheus,
 };
 use crate::table::{Sample, compare, per_request};
@@ -36,6 +36,7 @@ macro_rules! rows {
                 Box::new(move || $measure(concurrency_limit, 1)) as Box<dyn FnMut() -> Sample>,
             ),
             ("fair admission", Box::new(move || $measure(fair, 1))),
+            ("fair admission, auto", Box::new(move || $measure(auto, 1))),
             (
                 "fair admission, with Prometheus",
                 Box::new(move || $measure(|room, inner| with_prometheus(|| fair(room, inner)), 1)),
@@ -68,6 +69,35 @@ pub fn uncontended() {
         per_request(requests, || run(requests))
     }
     compare("Uncontended: ready, call and await; 100 tenants in turn", "ns", 21, rows!(measure));
+}
+
+/// As `uncontended`, with one service for two threads. The time is for each request on each thread.
+pub fn two_threads() {
+    fn measure<S: Contender>(make: fn(Room, Inner) -> S, fewer: usize) -> Sample {
+        let (home, tenants, requests) = (runtime(2), tenants(100), 200_000 / fewer / fewer);
+        let service = home
+            .block_on(async { make(Room { limit: 64, waiters: 1024 }, Inner { yields: false }) });
+        let start = std::sync::Barrier::new(2);
+        let run = &|mut service: S| {
+            let runtime = runtime(1);
+            let mut run = |requests| {
+                runtime.block_on(async {
+                    for &tenant in tenants.iter().cycle().take(requests) {
+                        assert!(send(&mut service, tenant).await);
+                    }
+                })
+            };
+            run(200);
+            start.wait();
+            per_request(requests, || run(requests)).value
+        };
+        std::thread::scope(|scope| {
+            let threads =
+                [service.clone(), service].map(|service| scope.spawn(move || run(service)));
+            (threads.map(|thread| thread.join().unwrap()).iter().sum::<f64>() / 2.0).into()
+        })
+    }
+    compare("Uncontended, on two threads", "ns", 21, rows!(measure));
 }
 
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
 //! This crate beside its peers. Absolute times vary between machines, so the contenders of each
 //! table take turns within one run, and each is given as a ratio to the first.
 //!
-//! `cargo bench --bench peers [-- TABLE...]`
+//! `cargo bench --bench peers [-- TABLE...]`. `ROWS=fair` runs only the first row and those with that word.
 
 mod contenders;
 mod crowd;
@@ -9,8 +9,9 @@ mod load;
 mod table;
 mod wrk;
 
-const TABLES: [(&str, fn()); 8] = [
+const TABLES: [(&str, fn()); 9] = [
     ("uncontended", load::uncontended),
+    ("threads", load::two_threads),
     ("saturated", load::saturated),
     ("scale", load::scale),
     ("exits", crowd::exits),

@@ -35,6 +35,10 @@ fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
 
 /// Ratios are taken within each round, so that drift in the machine's speed cancels out.
 pub fn compare(title: &str, unit: &str, rounds: usize, mut rows: Vec<Row>) {
+    if let Ok(word) = std::env::var("ROWS") {
+        let first = rows[0].0;
+        rows.retain(|(name, _)| *name == first || name.contains(&word));
+    }
     let samples: Vec<Vec<Sample>> =
         (0..rounds).map(|_| rows.iter_mut().map(|(_, run)| run()).collect()).collect();
     println!("\n{title}\n  {:36}{unit:>12}{:>10}{:>13}", "", "ratio", "allocations");

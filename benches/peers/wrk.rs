@@ -67,7 +67,7 @@ pub fn hello_world() {
         ("fair admission", layered(admission)),
         ("fair admission, production policy", layered(production_admission)),
         ("fair admission, auto", layered(|_| Admission::auto())),
-        ("fair admission, with Prometheus", with_prometheus(|| layered(admission))),
+        ("fair admission, auto and Prometheus", with_prometheus(|| layered(|_| Admission::auto()))),
         ("only an extension and a body", wrapping()),
         ("a layer that does nothing", bare().layer(Identity::new())),
         ("no layer again (the noise)", bare()),

@@ -8,10 +8,11 @@ use std::task::{Context, Poll, ready};
 use pin_project_lite::pin_project;
 use tokio::task::coop;
 
-use super::partition::Partition;
+use super::directory::ShardRef;
 use super::permit::Permit;
 use super::request::{Phase, RequestHandle};
 use crate::rejection::Rejection;
+use crate::scheduler::Patience;
 use crate::ticket::Ticket;
 
 pin_project! {
@@ -64,8 +65,11 @@ pub(crate) struct Pending {
 
 impl Pending {
     #[inline]
-    pub(super) fn enter(partition: Arc<Partition>, ticket: &Ticket) -> Self {
-        match partition.arrive(ticket) {
+    pub(super) fn enter(partition: Arc<ShardRef>, ticket: &Ticket) -> Self {
+        let arrive = || {
+            partition.arrive(&partition.shard, ticket, Patience::Waits).map(|(request, _)| request)
+        };
+        match RequestHandle::start_on_shard(&partition, ticket).map_or_else(arrive, Ok) {
             Ok(request) => Self {
                 permit: Permit::of(RequestHandle::new(partition, request, Phase::Uncollected)),
                 rejection: None,

@@ -12,7 +12,7 @@ const LONG_POLL: Duration = Duration::from_micros(100);
 /// After such a handler, requests yield until this many in a row have been short.
 const MEMORY: u32 = 64;
 /// While none yields, one request in this many is timed.
-const SAMPLING: u8 = 8;
+const SAMPLING: u8 = 32;
 const OFF: u32 = u32::MAX;
 
 /// What a request should do before it calls the inner service.
@@ -66,7 +66,7 @@ mod tests {
         let yields = || detector.prelude() == Prelude::YieldAndTime;
         (0..MEMORY).for_each(|_| detector.observe(LONG_POLL / 2));
         assert!(!yields());
-        assert_eq!((0..80).filter(|_| detector.prelude() == Prelude::Time).count(), 10);
+        assert_eq!((0..320).filter(|_| detector.prelude() == Prelude::Time).count(), 10);
         detector.observe(LONG_POLL);
         assert!(yields());
         detector.switch(false);

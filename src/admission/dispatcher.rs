@@ -9,7 +9,7 @@ use std::task::{Context, Poll, Waker, ready};
 use futures_core::Stream;
 
 use super::acquire::cooperate;
-use super::partition::Partition;
+use super::directory::ShardRef;
 use super::sync::Mutex;
 use super::turn::Turn;
 use super::waiters::Taken;
@@ -67,13 +67,13 @@ struct Members {
 
 #[derive(Clone)]
 struct Member {
-    partition: Arc<Partition>,
+    partition: Arc<ShardRef>,
     backlog: Backlog,
 }
 
 impl Dispatcher {
     pub(super) fn new(admission: Admission) -> Self {
-        let (partition, _) = admission.shared.routes.find(None);
+        let (partition, _) = admission.shared.directory.find(None);
         let shared = Arc::new(Shared { admission, state: Mutex::new(Members::default()) });
         // With no tenant ready, a call must still learn that the admission is closed.
         shared.backlog_in(&partition);
@@ -119,16 +119,16 @@ impl Shared {
         partition.operate(|state, events| backlog.mark_ready(ticket, &mut state.scheduler, events))
     }
 
-    fn is_declared(&self, partition: &Arc<Partition>) -> bool {
-        self.admission.shared.routes.table().partitions.iter().any(|it| Arc::ptr_eq(it, partition))
+    fn is_declared(&self, partition: &Arc<ShardRef>) -> bool {
+        self.admission.shared.directory.table().find(partition).is_some()
     }
 
-    fn backlog_in(&self, partition: &Arc<Partition>) -> Backlog {
+    fn backlog_in(&self, partition: &Arc<ShardRef>) -> Backlog {
         let find = |members: &Members| {
             members
                 .backlogs
                 .iter()
-                .find(|it| Arc::ptr_eq(&it.partition, partition))
+                .find(|it| Arc::ptr_eq(&it.partition.partition, &partition.partition))
                 .map(|it| it.backlog)
         };
         if let Some(backlog) = find(&self.state.lock()) {
@@ -215,7 +215,7 @@ impl Call {
                 // A removed partition must drain, so its ready tenants go where their tickets now lead.
                 call.take().into_iter().for_each(|call| member.remove_call(call));
                 member.take_ready(|ticket| _ = self.shared.mark_ready(ticket));
-                self.shared.backlog_in(&self.shared.admission.shared.routes.find(None).0);
+                self.shared.backlog_in(&self.shared.admission.shared.directory.find(None).0);
                 continue;
             }
             let Member { partition, backlog } = member;
@@ -226,7 +226,9 @@ impl Call {
                     backlog.next_turn(call, &mut state.scheduler, events),
                 );
                 let admitted = match &next {
-                    NextTurn::Granted { request, .. } => partition.collect(state, *request, events),
+                    NextTurn::Granted { request, .. } => {
+                        partition.collect(state, request.id, events)
+                    }
                     NextTurn::Pending => {
                         state.waiters.insert_call(call, cx.waker());
                         state.timers.add_current_runtime();

@@ -2,6 +2,7 @@
 
 mod acquire;
 mod blocking;
+mod directory;
 mod dispatcher;
 mod feed;
 mod handle;
@@ -11,7 +12,7 @@ mod permit;
 mod races;
 mod registry;
 mod request;
-mod routes;
+mod shards;
 #[cfg(feature = "fleet-no-provider")]
 mod shared_overrides;
 mod signal;
@@ -25,6 +26,7 @@ mod waiters;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Poll, Waker};
 
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -32,15 +34,15 @@ use tokio::sync::watch;
 pub use self::acquire::Acquire;
 pub(crate) use self::acquire::Pending;
 pub(crate) use self::blocking::Prelude;
+use self::directory::{Directory, Found, ShardRef};
 pub use self::dispatcher::Dispatcher;
 use self::feed::{Feed, Watcher};
 pub(crate) use self::handle::{Levels, PartitionHandle};
-use self::partition::Partition;
 pub use self::permit::{Meter, Permit, SlotGuard};
 use self::registry::Registry;
 #[cfg(feature = "http")]
 pub(crate) use self::request::Progress;
-use self::routes::{Route, Routes, Table};
+use self::request::{Phase, RequestHandle};
 pub use self::snapshot::{
     OverrideSnapshot, PartitionSnapshot, Snapshot, SubtenantSnapshot, TenantSnapshot,
 };
@@ -77,7 +79,7 @@ pub struct Admission {
 }
 
 struct Shared {
-    routes: Routes,
+    directory: Directory,
     registry: Arc<Registry>,
     watcher: Option<Arc<Watcher>>,
     has_refused: AtomicBool,
@@ -153,7 +155,7 @@ impl Admission {
         let partitions = registry.declare(&rules, watcher.as_ref(), |partitions| partitions);
         Self {
             shared: Arc::new(Shared {
-                routes: Routes::new(Table { rules, partitions }),
+                directory: Directory::new(rules, partitions),
                 registry,
                 watcher,
                 has_refused: AtomicBool::new(false),
@@ -181,11 +183,15 @@ impl Admission {
         if let Some(reason) = refused {
             return Err(*partition.refuse(&ticket, reason));
         }
-        let outcome = partition.operate(|state, events| {
-            let request = state.scheduler.arrive(&ticket, Patience::NowOrNever, events)?;
-            Ok((request, partition.collect(state, request, events)))
-        });
-        match outcome {
+        if let Some(request) = RequestHandle::start_on_shard(&partition, &ticket) {
+            let mut permit = Permit::of(RequestHandle::new(partition, request, Phase::Uncollected));
+            let collected = permit.handle.as_mut().map(|handle| handle.collect(Waker::noop()));
+            if let Some(Poll::Ready(Err(rejection))) = collected {
+                return Err(*rejection);
+            }
+            return Ok(permit.hand_over());
+        }
+        match partition.arrive(&partition.shard, &ticket, Patience::NowOrNever) {
             Ok((request, admitted)) => Ok(Permit::running(partition, request, admitted)),
             Err(verdict) => Err(partition.unboxed_rejection(verdict, ticket.tenant)),
         }
@@ -198,7 +204,7 @@ impl Admission {
         let Some((partition, _)) = self.route(&ticket) else { return Permit::exempt() };
         let (request, admitted) = partition.operate(|state, events| {
             let request = state.scheduler.adopt(&ticket, events);
-            (request, partition.collect(state, request, events))
+            (request, partition.collect(state, request.id, events))
         });
         Permit::running(partition, request, admitted)
     }
@@ -221,13 +227,13 @@ impl Admission {
 
     /// The ticket's partition, and any reason to refuse it there. `None` for an exempt ticket.
     #[inline]
-    fn route(&self, ticket: &Ticket) -> Option<(Arc<Partition>, Option<Reason>)> {
-        let (partition, route) = self.shared.routes.find(ticket.partition.as_ref());
+    fn route(&self, ticket: &Ticket) -> Option<(Arc<ShardRef>, Option<Reason>)> {
+        let (partition, route) = self.shared.directory.find(ticket.partition.as_ref());
         if ticket.exempt {
             partition.series.count_exempt();
             return None;
         }
-        let Route::Unknown { refused } = route else { return Some((partition, None)) };
+        let Found::Unknown { refused } = route else { return Some((partition, None)) };
         partition.series.count_unknown_partition();
         if !self.shared.has_met_unknown_partition.swap(true, Relaxed) {
             log::first_unknown_partition(ticket.partition.as_ref());
@@ -256,8 +262,8 @@ impl Admission {
         if !self.shared.has_refused.swap(true, Relaxed) {
             log::first_refusal();
         }
-        let (partition, _) = self.shared.routes.find(None);
-        let observe = self.shared.routes.table().rules.default_limits().observe;
+        let (partition, _) = self.shared.directory.find(None);
+        let observe = self.shared.directory.table().rules.default_limits().observe;
         let kind = if observe {
             Kind::Observed { blocked: true }
         } else {
@@ -286,15 +292,15 @@ impl Admission {
     /// If the policy changes the [`charge`](crate::PolicyBuilder::charge) or the
     /// [`name`](crate::PolicyBuilder::name), or declares no partition although there is a feed.
     pub fn reconfigure(&self, policy: Policy) -> Result<(), PolicyError> {
-        let (Shared { routes, registry, watcher, .. }, rules) = (&*self.shared, policy.rules);
-        let current = routes.table().rules.clone();
+        let (Shared { directory, registry, watcher, .. }, rules) = (&*self.shared, policy.rules);
+        let current = directory.table().rules.clone();
         require_same("charge", &rules.charge, &current.charge)?;
         require_same("name", &rules.name, &current.name)?;
         if watcher.is_some() {
             require_partitions(&rules)?;
         }
         registry.declare(&rules, watcher.as_ref(), |partitions| {
-            routes.replace(Table { rules: rules.clone(), partitions })
+            directory.replace(rules.clone(), partitions)
         });
         log::reconfigured(&rules.name);
         if !registry.overrides().is_empty() {
@@ -337,7 +343,7 @@ impl Admission {
         let in_force = self.shared.registry.set_override(tenant, order);
         log::override_changed(tenant, order);
         if order.is_some() {
-            warn_if_observing(&self.shared.routes.table().rules);
+            warn_if_observing(&self.shared.directory.table().rules);
         }
         in_force
     }
@@ -346,34 +352,25 @@ impl Admission {
     ///
     /// It takes time in proportion to the tenants remembered, but holds no lock for long.
     pub fn snapshot(&self) -> Snapshot {
-        snapshot::take(&self.shared.routes.table(), &self.shared.registry)
+        snapshot::take(&self.shared.directory.table(), &self.shared.registry)
     }
 
     #[cfg(feature = "admin")]
     pub(crate) fn overrides(&self) -> Vec<OverrideSnapshot> {
-        snapshot::overrides(&self.shared.routes.table(), &self.shared.registry)
+        snapshot::overrides(&self.shared.directory.table(), &self.shared.registry)
     }
 
     /// The state of the rates of a rejected request's tenant.
     #[cfg(feature = "http")]
     pub(crate) fn quotas(&self, rejection: &Rejection) -> Vec<crate::scheduler::Quota> {
-        let (partition, _) = self.shared.routes.find(Some(&rejection.partition));
-        partition.operate(|state, _| state.scheduler.readings().quotas(&rejection.tenant))
+        let (partition, _) = self.shared.directory.find(Some(&rejection.partition));
+        partition
+            .operate_beside_loans(|state, _| state.scheduler.readings().quotas(&rejection.tenant))
     }
 
     /// The slots in flight and the requests waiting, in the declared partitions.
     pub(crate) fn demand(&self) -> usize {
-        let of = |partition: &Arc<Partition>| {
-            partition.locked(|state, _| state.scheduler.readings().occupancy())
-        };
-        self.shared
-            .routes
-            .table()
-            .partitions
-            .iter()
-            .map(of)
-            .map(|held| held.in_flight + held.queued)
-            .sum()
+        self.shared.directory.table().partitions.iter().map(|it| it.partition.demand()).sum()
     }
 
     /// Registers the metrics again with the recorder that is installed now, and sets the gauges.
@@ -399,7 +396,7 @@ impl Admission {
     /// ```
     pub fn close(&self) {
         self.shared.registry.close();
-        let name = self.shared.routes.table().rules.name.clone();
+        let name = self.shared.directory.table().rules.name.clone();
         log::closed(&name);
     }
 
@@ -424,13 +421,13 @@ impl Admission {
                 "the admission follows no ceiling: make it with `Admission::with_feed`",
             ));
         }
-        let table = self.shared.routes.table();
+        let table = self.shared.directory.table();
         let Some(position) = table.rules.partitions.position(&Name::new(partition)) else {
             let declared: Vec<_> = table.rules.partitions.names().collect();
             let allowed = format!("one that the policy declares: {declared:?}");
             return Err(PolicyError::new("partition", format!("{partition:?}"), allowed));
         };
-        Ok(PartitionHandle::new(&table.partitions[position as usize]))
+        Ok(PartitionHandle::new(&table.partitions[position as usize].partition))
     }
 
     /// Whether this is the channel that the admission takes its ceilings from.
@@ -442,7 +439,7 @@ impl Admission {
 
 impl fmt::Debug for Admission {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = self.shared.routes.table().rules.name.clone();
+        let name = self.shared.directory.table().rules.name.clone();
         f.debug_struct("Admission").field("name", &name).finish_non_exhaustive()
     }
 }

@@ -1,4 +1,4 @@
-//! One partition: a scheduler behind a lock. No other code takes that lock.
+//! One partition: a scheduler behind a lock, and its shards. No other code takes that lock.
 //!
 //! Waking a task, dropping a waker and recording a metric all run the user's code, which may panic or
 //! come back here. So they happen in [`Partition::unlock`], after the lock is free. That is also the
@@ -14,6 +14,7 @@ use tokio::time::Instant;
 
 use super::blocking::BlockingDetector;
 use super::feed::{Feed, Following, Watcher};
+use super::shards::{ShardLock, Shards};
 use super::signal::Signal;
 use super::state::State;
 use super::sync::{self, Mutex, MutexGuard};
@@ -27,7 +28,7 @@ use crate::rejection::{Reason, Rejection, Verdict};
 use crate::route::RouteFinder;
 use crate::scheduler::{
     Admitted, Chore, Dismissal, EpisodeReport, Events, Holder, Notice, Occupancy, Outcome,
-    Patience, RequestId, RequestRef, Scheduler, Time,
+    Patience, RequestId, RequestRef, Running, Scheduler, Time,
 };
 use crate::telemetry::{PartitionSeries, log};
 use crate::ticket::Ticket;
@@ -42,6 +43,7 @@ pub(super) struct Partition {
     /// The instant that is `Time::ZERO`.
     origin: Instant,
     state: Mutex<State>,
+    pub(super) shards: Shards,
     /// It stays set, because a request may have been revoked before the timeout was turned off.
     has_had_idle_timeout: AtomicBool,
     this: Weak<Self>,
@@ -77,6 +79,7 @@ impl Partition {
             shortage: Arc::default(),
             finder,
             state: Mutex::new(state),
+            shards: Shards::default(),
             has_had_idle_timeout: AtomicBool::new(limits.has_idle_timeout()),
             this: this.clone(),
             _watcher: watcher,
@@ -86,7 +89,7 @@ impl Partition {
     }
 
     #[inline]
-    fn now(&self) -> Time {
+    pub(super) fn now(&self) -> Time {
         self.time_at(sync::now())
     }
 
@@ -101,23 +104,57 @@ impl Partition {
 
     // The lock.
 
-    /// Runs an operation that needs no time. It must return, not drop, any waker that it takes.
-    #[inline]
+    /// Runs an operation that needs no time, once nothing is out on loan. It must return, not drop, any
+    /// waker that it takes.
     pub(super) fn locked<R>(&self, operation: impl FnOnce(&mut State, &mut Events) -> R) -> R {
-        let (mut state, mut events) = (self.state.lock(), Events::default());
+        let (mut state, mut events) = (self.lock_and_recall(), Events::default());
         let result = operation(&mut state, &mut events);
         self.unlock(state, &events);
         result
     }
 
     /// As `locked`, for an operation that must first see the time and what has expired.
-    #[inline]
     pub(super) fn operate<R>(&self, operation: impl FnOnce(&mut State, &mut Events) -> R) -> R {
         let now = self.now();
         self.locked(|state, events| {
             state.scheduler.tick(now, events);
             operation(state, events)
         })
+    }
+
+    /// As `locked`, for an operation on one request, which leaves the loans out.
+    #[inline]
+    fn locked_beside_loans<R>(&self, operation: impl FnOnce(&mut State, &mut Events) -> R) -> R {
+        let (mut state, mut events) = (self.state.lock(), Events::default());
+        let result = operation(&mut state, &mut events);
+        self.unlock(state, &events);
+        result
+    }
+
+    #[inline]
+    pub(super) fn operate_beside_loans<R>(
+        &self,
+        operation: impl FnOnce(&mut State, &mut Events) -> R,
+    ) -> R {
+        let now = self.now();
+        self.locked_beside_loans(|state, events| {
+            self.shards.tick(now, state, events);
+            operation(state, events)
+        })
+    }
+
+    fn lock_and_recall(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        state.scheduler.lender().begin_recall();
+        while state.scheduler.lender().has_loans() {
+            let mut events = Events::default();
+            self.shards.recall(self.now(), &mut state, &mut events);
+            self.unlock(state, &events);
+            self.state.let_others_in();
+            state = self.state.lock();
+        }
+        state.scheduler.lender().end_recall();
+        state
     }
 
     /// Repeats `step` for as long as it has more to do, and lets requests in between.
@@ -137,7 +174,8 @@ impl Partition {
         state.scheduler.trim();
         let is_ordinary = !state.waiters.is_drain_awaited()
             && !state.timers.would_miss(state.scheduler.next_deadline())
-            && state.relabelled.is_none();
+            && state.relabelled.is_none()
+            && !state.scheduler.lender().must_recall();
         let Some(few) = events.as_few().filter(|_| is_ordinary) else {
             return self.unlock_fully(state, events);
         };
@@ -162,6 +200,7 @@ impl Partition {
         let (capacity, ceiling) = (scheduler.limits().capacity, scheduler.readings().ceiling());
         let deadline = state.scheduler.next_deadline();
         let (arms, relabelled) = (state.timers.arm(deadline), state.relabelled.clone());
+        let must_recall = state.scheduler.lender().must_recall();
         drop(state);
 
         events.iter().for_each(|event| self.series.record(event, relabelled.as_deref()));
@@ -186,18 +225,66 @@ impl Partition {
         }
         first.into_iter().chain(others).for_each(Taken::wake);
         arms.into_iter().for_each(|arm| arm.finish(&self.this));
+        if must_recall {
+            self.locked(|_, _| {});
+        }
     }
 
     // One request.
 
+    /// Takes a request to the scheduler, which may then lend to the shard. One that cannot wait is collected.
     #[inline(never)]
-    pub(super) fn arrive(&self, ticket: &Ticket) -> Result<RequestRef, Verdict> {
-        self.operate(|state, events| state.scheduler.arrive(ticket, Patience::Waits, events))
+    pub(super) fn arrive(
+        &self,
+        shard: &ShardLock,
+        ticket: &Ticket,
+        patience: Patience,
+    ) -> Result<(RequestRef, Option<Admitted>), Verdict> {
+        let attempt = |state: &mut State, events: &mut Events| {
+            Some(state.scheduler.arrive(ticket, patience, events)?.map(|request| {
+                shard.borrow(request.id, ticket, state);
+                let is_due = patience == Patience::NowOrNever;
+                (request, is_due.then(|| self.collect(state, request.id, events)).flatten())
+            }))
+        };
+        self.operate_beside_loans(attempt)
+            .or_else(|| self.operate(attempt))
+            .expect("nothing is out on loan")
     }
 
     pub(super) fn refuse(&self, ticket: &Ticket, reason: Reason) -> Box<Rejection> {
-        let verdict = self.operate(|state, events| state.scheduler.refuse(ticket, reason, events));
+        let verdict = self
+            .operate_beside_loans(|state, events| state.scheduler.refuse(ticket, reason, events));
         self.rejection(verdict, ticket.tenant.clone())
+    }
+
+    /// The id of a request that has not ended. If a shard has it, the scheduler takes it over.
+    #[inline]
+    fn id_of(&self, request: RequestRef, state: &mut State) -> RequestId {
+        match request.shard() {
+            None => request.id,
+            Some(_) => self.shards.resolve(request, state).expect("its owner has not let go"),
+        }
+    }
+
+    /// Reports on a request through the scheduler, unless it has ended.
+    pub(super) fn report<R>(
+        &self,
+        request: RequestRef,
+        report: impl FnOnce(Running, &mut Events) -> R,
+    ) -> Option<R> {
+        self.operate_beside_loans(|state, events| {
+            let id = self.shards.resolve(request, state)?;
+            Some(report(state.scheduler.running(id), events))
+        })
+    }
+
+    /// The slots in flight plus the requests waiting.
+    pub(super) fn demand(&self) -> usize {
+        self.locked_beside_loans(|state, _| {
+            let Occupancy { in_flight, queued } = state.scheduler.readings().occupancy();
+            in_flight + queued + self.shards.in_flight(state)
+        })
     }
 
     pub(super) fn rejection(&self, verdict: Verdict, tenant: Name) -> Box<Rejection> {
@@ -225,16 +312,15 @@ impl Partition {
     pub(super) fn collect(
         &self,
         state: &mut State,
-        request: RequestRef,
+        id: RequestId,
         events: &mut Events,
     ) -> Option<Admitted> {
-        let admitted @ Admitted { event, .. } = state.scheduler.collect(request.id)?;
+        let admitted @ Admitted { event, .. } = state.scheduler.collect(id)?;
         events.push(event.kind, event.labels);
         Some(admitted)
     }
 
     /// Polls a request that has had no outcome yet. After an error the request is gone.
-    #[inline]
     pub(super) fn poll(
         &self,
         request: RequestRef,
@@ -243,7 +329,6 @@ impl Partition {
         self.look(request, waker, false)
     }
 
-    #[inline]
     fn look(
         &self,
         request: RequestRef,
@@ -251,8 +336,9 @@ impl Partition {
         has_ticked: bool,
     ) -> Poll<Result<Admitted, Box<Rejection>>> {
         let (mut state, mut events) = (self.state.lock(), Events::default());
-        let Some(admitted) = self.collect(&mut state, request, &mut events) else {
-            return self.poll_ungranted(state, request, waker, has_ticked);
+        let id = self.id_of(request, &mut state);
+        let Some(admitted) = self.collect(&mut state, id, &mut events) else {
+            return self.poll_ungranted(state, request, id, waker, has_ticked);
         };
         self.unlock(state, &events);
         Poll::Ready(Ok(admitted))
@@ -263,28 +349,29 @@ impl Partition {
         &self,
         mut state: MutexGuard<'_, State>,
         request: RequestRef,
+        id: RequestId,
         waker: &Waker,
         has_ticked: bool,
     ) -> Poll<Result<Admitted, Box<Rejection>>> {
         let mut events = Events::default();
-        if let Some(dismissal) = state.scheduler.take_rejection(request.id) {
+        if let Some(dismissal) = state.scheduler.take_rejection(id) {
             drop(state);
             return Poll::Ready(Err(self.dismissed(dismissal)));
         }
         // The timer task may not have had its turn yet, so look at the clock here too. A first poll
         // comes straight after the arrival's own look, and can leave it to a running timer.
         let is_timed = state.timers.are_running();
-        if !has_ticked && (state.waiters.contains(request.id) || !is_timed) {
+        if !has_ticked && (state.waiters.contains(id) || !is_timed) {
             let now = self.now();
             if state.scheduler.next_deadline() <= now {
                 // Without its waker, the request is not woken for what it is about to see.
-                let _old = state.waiters.take(request.id);
-                state.scheduler.tick(now, &mut events);
+                let _old = state.waiters.take(id);
+                self.shards.tick(now, &mut state, &mut events);
                 self.unlock(state, &events);
                 return self.look(request, waker, true);
             }
         }
-        let _old = state.waiters.insert(request.id, waker);
+        let _old = state.waiters.insert(id, waker);
         state.timers.add_current_runtime();
         let must_go_on = !is_timed && state.scheduler.has_due_work();
         self.unlock(state, &events);
@@ -295,9 +382,9 @@ impl Partition {
         Poll::Pending
     }
 
-    #[inline(never)]
-    pub(super) fn cancel(&self, id: RequestId) {
-        let _old = self.operate(|state, events| {
+    pub(super) fn cancel(&self, request: RequestRef) {
+        let _old = self.operate_beside_loans(|state, events| {
+            let id = self.id_of(request, state);
             // It comes first, so that in a long queue this cache miss and the request's overlap.
             let waker = state.waiters.take(id);
             state.scheduler.cancel(id, events);
@@ -305,9 +392,13 @@ impl Partition {
         });
     }
 
-    #[inline(never)]
-    pub(super) fn release(&self, id: RequestId, Release { holder, outcome, ending }: Release) {
-        let _old = self.operate(|state, events| {
+    pub(super) fn release(
+        &self,
+        request: RequestRef,
+        Release { holder, outcome, ending }: Release,
+    ) {
+        let _old = self.operate_beside_loans(|state, events| {
+            let id = self.id_of(request, state);
             let State { scheduler, waiters, .. } = state;
             let mut request = scheduler.running(id);
             if let Some(ending) = ending {
@@ -328,12 +419,13 @@ impl Partition {
     }
 
     /// Notes that the response has begun or gone on. Returns whether the request still has its slot.
-    pub(super) fn progress(&self, id: RequestId, ends_latency: bool) -> bool {
-        self.locked(|state, events| {
+    pub(super) fn progress(&self, request: RequestRef, ends_latency: bool) -> bool {
+        self.locked_beside_loans(|state, events| {
+            let id = self.id_of(request, state);
             let is_timed = ends_latency && state.scheduler.running(id).is_timed();
             let can_go_idle = state.scheduler.limits().has_idle_timeout();
             if is_timed || can_go_idle {
-                state.scheduler.tick(self.now(), events);
+                self.shards.tick(self.now(), state, events);
             }
             if is_timed {
                 state.scheduler.running(id).end_latency(Ending::Responded);
@@ -348,10 +440,11 @@ impl Partition {
     /// Why the request lost its slot, if it has. Otherwise `waker` is woken when it does.
     pub(super) fn revocation(
         &self,
-        id: RequestId,
+        request: RequestRef,
         waker: Option<&Waker>,
     ) -> Option<Box<Rejection>> {
-        let (dismissal, _old) = self.locked(|state, _| {
+        let (dismissal, _old) = self.locked_beside_loans(|state, _| {
+            let id = self.id_of(request, state);
             let old = waker.map(|waker| {
                 let old = state.waiters.insert(id, waker);
                 state.timers.add_current_runtime();
@@ -478,7 +571,7 @@ impl Drop for AwaitingDrain<'_> {
 
 impl Timed for Partition {
     fn on_timer(&self, runtime: runtime::Id, waker: &Waker) -> Option<Instant> {
-        let (wake_at, _old) = self.operate(|state, _| {
+        let (wake_at, _old) = self.operate_beside_loans(|state, _| {
             let deadline = state.scheduler.next_deadline();
             let wake_at = self.origin.checked_add(deadline.since(Time::ZERO));
             let wake_at = wake_at.filter(|_| deadline != Time::NEVER);

@@ -6,7 +6,7 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use super::blocking::Prelude;
-use super::partition::Partition;
+use super::directory::ShardRef;
 use super::request::{Phase, Progress, RequestHandle};
 use crate::adaptive::Ending;
 use crate::rejection::Rejection;
@@ -43,7 +43,7 @@ impl Permit {
 
     /// The permit of a request whose slot has been collected.
     pub(super) fn running(
-        partition: Arc<Partition>,
+        partition: Arc<ShardRef>,
         request: RequestRef,
         admitted: Option<Admitted>,
     ) -> Self {
@@ -136,7 +136,7 @@ impl Permit {
     /// Why the slot was taken back, if it was. Otherwise `waker` is woken when it is.
     pub(crate) fn revocation(&self, waker: Option<&Waker>) -> Option<Box<Rejection>> {
         let handle = self.handle.as_ref()?;
-        handle.partition.revocation(handle.request.id, waker)
+        handle.partition.revocation(handle.request, waker)
     }
 
     /// Whether the slot can be taken back before the response begins.
@@ -195,7 +195,10 @@ impl Permit {
     /// Ends the latency as a response's status says. The default rule applies only under `adaptive`.
     #[cfg(feature = "http")]
     pub(crate) fn classify(&self, ending: Ending, is_default_rule: bool) {
-        self.meter().report(|mut request, _| request.classify(ending, is_default_rule));
+        let Some(RequestHandle { partition, request, .. }) = &self.handle else { return };
+        if !partition.shard.advance(*request, crate::scheduler::Step::Running, true) {
+            partition.report(*request, |mut request, _| request.classify(ending, is_default_rule));
+        }
     }
 
     /// Frees the slot after an answer.
@@ -239,7 +242,7 @@ impl Permit {
 /// ```
 #[derive(Clone)]
 pub struct Meter {
-    target: Option<(Weak<Partition>, RequestRef)>,
+    target: Option<(Weak<ShardRef>, RequestRef)>,
     waited: Wait,
 }
 
@@ -321,20 +324,15 @@ impl Meter {
     pub fn guard(&self) -> Option<SlotGuard> {
         let (partition, request) = self.target.as_ref()?;
         let (partition, request) = (partition.upgrade()?, *request);
-        let held = partition.locked(|state, _| {
-            state.scheduler.resolve(request).is_some_and(|mut request| request.add_guard())
-        });
+        let held = partition.report(request, |mut request, _| request.add_guard())?;
         held.then(|| SlotGuard { _handle: RequestHandle::new(partition, request, Phase::Guarded) })
     }
 
     fn report(&self, report: impl FnOnce(Running, &mut Events)) {
         let Some((partition, request)) = &self.target else { return };
-        let Some(partition) = partition.upgrade() else { return };
-        partition.operate(|state, events| {
-            if let Some(request) = state.scheduler.resolve(*request) {
-                report(request, events);
-            }
-        });
+        if let Some(partition) = partition.upgrade() {
+            partition.report(*request, report);
+        }
     }
 }
 

@@ -29,6 +29,12 @@ pub(super) fn now() -> Instant {
     *START + ELAPSED.get()
 }
 
+loom::thread_local!(static SHARD: Cell<usize> = Cell::new(0));
+
+pub(super) fn shard() -> usize {
+    SHARD.with(Cell::get)
+}
+
 fn pool(capacity: usize) -> PolicyBuilder {
     Policy::builder().partition("pool", PartitionPolicy::new(capacity)).charge(Charge::Cost)
 }
@@ -45,7 +51,7 @@ fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> thread
 fn counts(admission: &Admission) -> (usize, usize) {
     let classes = admission
         .shared
-        .routes
+        .directory
         .find(None)
         .0
         .locked(|state, _| state.scheduler.readings().classes());
@@ -100,7 +106,7 @@ fn grant_against_timeout() {
     let outcomes = explore(1, |admission| {
         let permit = admission.try_acquire(ticket()).unwrap();
         let (waiter, partition) =
-            (admission.acquire(ticket()), admission.shared.routes.find(None).0);
+            (admission.acquire(ticket()), admission.shared.directory.find(None).0);
         let release = spawn(move || drop(permit));
         let timer = spawn(move || {
             partition.locked(|_, _| ELAPSED.set(TIMEOUT));
@@ -250,7 +256,7 @@ fn a_tokens_arrival_against_the_cancellation_of_the_request_that_it_is_for() {
             .set_override("acme", Override::unlimited().request_rate(Rate::new(1, TIMEOUT / 4)));
         admission.try_acquire(ticket()).unwrap().settle(1);
         let (fickle, next) = (admission.acquire(ticket()), admission.acquire(ticket()));
-        let partition = admission.shared.routes.find(None).0;
+        let partition = admission.shared.directory.find(None).0;
         let timer = spawn(move || {
             partition.locked(|_, _| ELAPSED.set(TIMEOUT / 4));
             partition.catch_up();
@@ -269,7 +275,8 @@ fn a_tokens_arrival_against_the_cancellation_of_the_request_that_it_is_for() {
 fn a_larger_share_of_a_cap_against_acquire() {
     let had_to_wait = explore(1, |admission| {
         admission.set_override("acme", Override::throttle(1));
-        let handle = super::PartitionHandle::new(&admission.shared.routes.find(None).0);
+        let handle =
+            super::PartitionHandle::new(&admission.shared.directory.find(None).0.partition);
         let share = move |slots| {
             let tenants = [(crate::name::Name::new("acme"), slots)].into_iter().collect();
             let caps = crate::scheduler::CapShares { tenants, peers: 1 };

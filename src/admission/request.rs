@@ -7,14 +7,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::task::{Poll, Waker, ready};
 
-use super::partition::{Partition, Release};
+use super::directory::ShardRef;
+use super::partition::Release;
 use crate::adaptive::Ending;
 use crate::rejection::Rejection;
-use crate::scheduler::{Admitted, Holder, Outcome, RequestRef, Wait};
-use crate::ticket::Class;
+use crate::scheduler::{Admitted, Holder, Outcome, RequestRef, Step, Wait};
+use crate::ticket::{Class, Ticket};
 
 pub(super) struct RequestHandle {
-    pub(super) partition: Arc<Partition>,
+    pub(super) partition: Arc<ShardRef>,
     pub(super) request: RequestRef,
     pub(super) phase: Phase,
     pub(super) preemptible: bool,
@@ -54,7 +55,7 @@ pub(crate) enum Progress {
 
 impl RequestHandle {
     #[inline]
-    pub(super) fn new(partition: Arc<Partition>, request: RequestRef, phase: Phase) -> Self {
+    pub(super) fn new(partition: Arc<ShardRef>, request: RequestRef, phase: Phase) -> Self {
         Self {
             partition,
             request,
@@ -66,6 +67,14 @@ impl RequestHandle {
         }
     }
 
+    /// Grants a slot on the credits of the thread's shard, if it has them.
+    #[inline]
+    pub(super) fn start_on_shard(partition: &ShardRef, ticket: &Ticket) -> Option<RequestRef> {
+        let (request, labels) = partition.shard.start(ticket, || partition.now())?;
+        partition.series.record_start(labels.class);
+        Some(request)
+    }
+
     #[inline]
     pub(super) fn admit(&mut self, Admitted { preemptible, waited, event }: Admitted) {
         (self.preemptible, self.class, self.waited) = (preemptible, event.labels.class, waited);
@@ -74,6 +83,11 @@ impl RequestHandle {
     /// Polls an uncollected request. It becomes `Unused`, or is rejected and `Gone`.
     #[inline]
     pub(super) fn collect(&mut self, waker: &Waker) -> Poll<Result<(), Box<Rejection>>> {
+        if let Some(((labels, cost), relabelled)) = self.partition.shard.collect(self.request) {
+            self.partition.series.record_admission(labels, cost, relabelled.series());
+            (self.phase, self.class) = (Phase::Unused, labels.class);
+            return Poll::Ready(Ok(()));
+        }
         let outcome = ready!(self.partition.poll(self.request, waker));
         self.phase = if outcome.is_ok() { Phase::Unused } else { Phase::Gone };
         Poll::Ready(outcome.map(|admitted| self.admit(admitted)))
@@ -93,7 +107,9 @@ impl RequestHandle {
         if self.progress.load(Relaxed) >= progress as u8 && !self.partition.may_revoke_idle() {
             return true;
         }
-        let is_running = self.partition.progress(self.request.id, progress == Progress::Frame);
+        let ends_latency = progress == Progress::Frame;
+        let is_running = self.partition.shard.advance(self.request, Step::Responding, ends_latency)
+            || self.partition.progress(self.request, ends_latency);
         if is_running {
             self.progress.store(progress as u8, Relaxed);
         }
@@ -108,25 +124,36 @@ impl RequestHandle {
 
     #[inline]
     fn release(&self, outcome: Outcome, ending: Ending) {
-        let release = Release { holder: Holder::Permit, outcome, ending: Some(ending) };
-        self.partition.release(self.request.id, release);
+        let (partition, is_hang_up) = (&*self.partition, ending == Ending::HungUp);
+        let cost = if let Outcome::Settled(cost) = outcome { Some(cost) } else { None };
+        let finish = || partition.shard.finish(self.request, cost, is_hang_up, || partition.now());
+        match (outcome != Outcome::Refunded).then(finish).flatten() {
+            Some(((labels, cost), relabelled)) => {
+                partition.series.record_release(labels, cost, relabelled.series())
+            }
+            None => partition.release(
+                self.request,
+                Release { holder: Holder::Permit, outcome, ending: Some(ending) },
+            ),
+        }
     }
 }
 
 impl Drop for RequestHandle {
     fn drop(&mut self) {
-        match self.phase {
-            Phase::Uncollected => self.partition.cancel(self.request.id),
-            Phase::Unused => self.release(Outcome::Refunded, Ending::Void),
-            Phase::Unanswered => self.release(Outcome::Unsettled, Ending::HungUp),
-            Phase::Failed => self.release(Outcome::Unsettled, Ending::Failed),
-            Phase::Answered => self.release(Outcome::Unsettled, Ending::Responded),
+        let (outcome, ending) = match self.phase {
+            Phase::Uncollected => return self.partition.cancel(self.request),
+            Phase::Unused => (Outcome::Refunded, Ending::Void),
+            Phase::Unanswered => (Outcome::Unsettled, Ending::HungUp),
+            Phase::Failed => (Outcome::Unsettled, Ending::Failed),
+            Phase::Answered => (Outcome::Unsettled, Ending::Responded),
             Phase::Guarded => {
                 let release =
                     Release { holder: Holder::Guard, outcome: Outcome::Unsettled, ending: None };
-                self.partition.release(self.request.id, release);
+                return self.partition.release(self.request, release);
             }
-            Phase::Gone => {}
-        }
+            Phase::Gone => return,
+        };
+        self.release(outcome, ending);
     }
 }

@@ -76,5 +76,14 @@ pub(super) fn now() -> tokio::time::Instant {
     tokio::time::Instant::now()
 }
 
+/// A number for the current thread. Threads take them in turn, so that a pool's threads get different ones.
+#[cfg(not(test))]
+#[inline]
+pub(super) fn shard() -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    thread_local!(static NUMBER: usize = NEXT.fetch_add(1, Relaxed));
+    NUMBER.with(|&number| number)
+}
+
 #[cfg(test)]
-pub(super) use super::races::now;
+pub(super) use super::races::{now, shard};

@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Permit;
+use super::directory::ShardRef;
 use super::dispatcher::Shared;
-use super::partition::Partition;
 use super::request::Phase;
 use crate::scheduler::{ClaimRef, ClaimResult};
 use crate::ticket::Ticket;
@@ -15,7 +15,7 @@ use crate::ticket::Ticket;
 /// Dropping it frees the slot and leaves the tenant ready, as is right after a claim that failed.
 #[must_use = "dropping a turn frees its slot"]
 pub struct Turn {
-    partition: Arc<Partition>,
+    partition: Arc<ShardRef>,
     claim: ClaimRef,
     result: ClaimResult,
     ticket: Ticket,
@@ -27,7 +27,7 @@ pub struct Turn {
 impl Turn {
     pub(super) fn new(
         dispatcher: Arc<Shared>,
-        partition: Arc<Partition>,
+        partition: Arc<ShardRef>,
         claim: ClaimRef,
         ticket: Ticket,
         permit: Permit,

@@ -87,7 +87,7 @@ impl Key for Time {
 }
 
 /// A count of half-lives.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
 pub(super) struct Period(u32);
 
 impl Period {
@@ -137,6 +137,11 @@ impl Clock {
 
     pub(super) fn last_arrival(&self) -> Option<Time> {
         Some(self.last_arrival).filter(|&at| at > Time::ZERO)
+    }
+
+    /// Requests have come up to this time that were not stamped.
+    pub(super) fn note_arrival(&mut self, time: Time) {
+        self.last_arrival = self.last_arrival.max(time);
     }
 
     /// The time of an arrival, made later than any other's. It thereby gives the order of arrivals,

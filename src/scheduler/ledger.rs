@@ -31,6 +31,7 @@ pub(super) struct Arrival<'a> {
     pub(super) config: TenantConfig,
     /// Whether the tenant's record has yet to get this config.
     pub(super) is_changed: bool,
+    pub(super) has_unknown_tier: bool,
     pub(super) lane: LaneId,
     pub(super) route: Option<RouteId>,
 }
@@ -77,21 +78,29 @@ impl Ledger {
     // Before a decision.
 
     pub(super) fn identify<'a>(&mut self, ticket: &'a Ticket, out: &mut Events) -> Arrival<'a> {
+        let route = self.limits().has_routes().then(|| self.routes.find(ticket, self.clock.now()));
+        Arrival { route, ..self.identify_tenant(ticket, out) }
+    }
+
+    /// As `identify`, without the route.
+    #[inline]
+    pub(super) fn identify_tenant<'a>(
+        &mut self,
+        ticket: &'a Ticket,
+        out: &mut Events,
+    ) -> Arrival<'a> {
         let hash = self.tenants.hash(&ticket.tenant);
         let tenant = self.tenants.find(hash, &ticket.tenant);
-        let (config, is_changed) = match tenant.map(|id| &self.tenants[id].config) {
-            Some(known) if self.config.matches(known, ticket) => (*known, false),
+        let (config, is_changed, has_unknown_tier) = match tenant.map(|id| &self.tenants[id].config)
+        {
+            Some(known) if self.config.matches(known, ticket) => (*known, false, false),
             known => {
                 let Resolved { config, has_unknown_tier } = self.config.resolve(ticket, known, out);
-                if has_unknown_tier {
-                    out.push(Kind::UnknownTier, Labels::unnamed(ticket.class));
-                }
-                (config, known != Some(&config))
+                (config, known != Some(&config), has_unknown_tier)
             }
         };
         let lane = self.queue.lane(self.config.profile(ticket), ticket.class.min(config.max_class));
-        let route = self.limits().has_routes().then(|| self.routes.find(ticket, self.clock.now()));
-        Arrival { ticket, hash, tenant, config, is_changed, lane, route }
+        Arrival { ticket, hash, tenant, config, is_changed, has_unknown_tier, lane, route: None }
     }
 
     pub(super) fn timeout(&self, arrival: &Arrival) -> Duration {
@@ -420,8 +429,8 @@ impl Ledger {
     }
 
     /// Tells the queue which slots the tenant's waiting requests may take now.
-    pub(super) fn set_over_rate(&mut self, id: TenantId, is_over_rate: bool) {
-        self.tenants.set_over_rate(id, is_over_rate);
+    #[inline]
+    pub(super) fn update_eligibility(&mut self, id: TenantId) {
         if self.tenants[id].queued > 0 {
             let eligibility = self.eligibility(id);
             self.queue.set_eligibility(self.tenants.owner(id).flows, eligibility);

@@ -15,6 +15,7 @@ mod event;
 mod granter;
 mod ids;
 mod ledger;
+mod loans;
 #[cfg(test)]
 mod model;
 mod order;
@@ -26,6 +27,7 @@ mod report;
 mod requests;
 mod routes;
 mod running;
+mod shard;
 mod stats;
 mod store;
 mod tenants;
@@ -52,6 +54,7 @@ pub(crate) use self::granter::{RateUse, SpareSlots};
 use self::ids::TenantId;
 pub(crate) use self::ids::{CallId, Pick, RequestId};
 use self::ledger::{Arrival, Ledger};
+use self::loans::{Lender, Loans};
 use self::order::Next;
 pub(crate) use self::peers::{Allocation, RateSurvey};
 use self::queue::Choice;
@@ -61,6 +64,7 @@ use self::requests::Stage;
 pub(crate) use self::requests::{Dismissal, Holder, Outcome, RequestRef};
 pub(crate) use self::routes::RouteName;
 pub(crate) use self::running::{Running, Upstream};
+pub(crate) use self::shard::{SHARDS, Shard, Step};
 #[cfg(feature = "fleet-no-provider")]
 pub(crate) use self::stats::Consumption;
 pub(crate) use self::stats::Setbacks;
@@ -92,7 +96,7 @@ pub(crate) enum Patience {
     NowOrNever,
 }
 
-/// Invariant between operations: no request waits that could run, unless `is_mid_round`.
+/// Invariant between operations: no request waits that could run, unless `is_mid_round` or loans must be recalled.
 pub(crate) struct Scheduler {
     ledger: Ledger,
     granter: Granter,
@@ -100,6 +104,7 @@ pub(crate) struct Scheduler {
     timing: Timing,
     refusals: Refusals,
     episodes: Episodes,
+    loans: Loans,
     closed: bool,
     /// Whether the last round of grants stopped at the end of a batch. The next tick goes on with it.
     is_mid_round: bool,
@@ -115,6 +120,7 @@ impl Scheduler {
             refusals: Refusals::new(seed),
             episodes: Episodes::default(),
             ledger: Ledger::new(rules, limits, seed),
+            loans: Loans::default(),
             closed: false,
             is_mid_round: false,
         }
@@ -171,6 +177,7 @@ impl Scheduler {
         }
         if self.ledger.tenants.next_sweep() <= now && !self.forget_step() {
             self.ledger.tenants.schedule_sweep(now);
+            self.loans.is_stale = self.loans.are_out();
         }
         if self.granter.rates.next_wake() <= now {
             for _ in 0..BATCH {
@@ -210,15 +217,30 @@ impl Scheduler {
     // Arrival.
 
     /// Takes a request in. Its owner must then `collect` it, `take_rejection` or `cancel` it.
+    /// It does nothing, and returns `None`, if the loans must be recalled first.
     pub(crate) fn arrive(
         &mut self,
         ticket: &Ticket,
         patience: Patience,
         out: &mut Events,
+    ) -> Option<Result<RequestRef, Verdict>> {
+        let mut arrival = self.ledger.identify(ticket, out);
+        if self.loans.are_out() && !self.loans.cannot_affect(&arrival, &self.ledger, &self.granter)
+        {
+            return None;
+        }
+        self.register(&mut arrival, out);
+        Some(self.decide(&mut arrival, patience == Patience::Waits, out))
+    }
+
+    fn decide(
+        &mut self,
+        arrival: &mut Arrival,
+        may_wait: bool,
+        out: &mut Events,
     ) -> Result<RequestRef, Verdict> {
-        let mut arrival = self.identify(ticket, out);
         if self.closed {
-            return Err(self.refuse_arrival(&arrival, Reason::Closed, out));
+            return Err(self.refuse_arrival(arrival, Reason::Closed, out));
         }
         let is_shut_out = arrival.config.blocked && !self.limits().observe;
         if let Some(id) = arrival.tenant.filter(|_| arrival.is_changed && !is_shut_out) {
@@ -229,31 +251,30 @@ impl Scheduler {
             );
             self.grant_waiting(out);
         }
-        let may_wait = patience == Patience::Waits;
-        self.granter.learned.assign(&mut arrival, may_wait, &self.ledger);
-        let candidate = self.ledger.applicant(&arrival, may_wait);
+        self.granter.learned.assign(arrival, may_wait, &self.ledger);
+        let candidate = self.ledger.applicant(arrival, may_wait);
         let mut ruling = self.granter.check(&candidate, self.now());
         if ruling == Ruling::Wait(Blocker::Limit { has_room: false }) {
             self.granter.learned.note_arrival(&candidate);
             self.episodes.count_delay(self.granter.learned.is_steered(arrival.lane));
         }
-        self.refusals.note(&ruling, &arrival, &self.ledger, out);
+        self.refusals.note(&ruling, arrival, &self.ledger, out);
         if self.limits().observe {
-            ruling = self.refusals.observe(ruling, &arrival, &self.ledger, out);
+            ruling = self.refusals.observe(ruling, arrival, &self.ledger, out);
         } else if self.is_mid_round && matches!(ruling, Ruling::Run | Ruling::Wait(Blocker::Order))
         {
             ruling = Ruling::Wait(Blocker::Slots);
         }
         match ruling {
-            Ruling::Run => Ok(self.start(&arrival, out)),
-            Ruling::Wait(Blocker::Order) => self.contend(&arrival, may_wait, out),
+            Ruling::Run => Ok(self.start(arrival, out)),
+            Ruling::Wait(Blocker::Order) => self.contend(arrival, may_wait, out),
             Ruling::Wait(Blocker::Limit { has_room: true }) if !may_wait => {
-                self.contend(&arrival, may_wait, out)
+                self.contend(arrival, may_wait, out)
             }
-            Ruling::Wait(_) if may_wait => self.wait(&arrival, out),
-            Ruling::Wait(_) => Err(self.refuse_arrival(&arrival, Reason::QueueFull, out)),
+            Ruling::Wait(_) if may_wait => self.wait(arrival, out),
+            Ruling::Wait(_) => Err(self.refuse_arrival(arrival, Reason::QueueFull, out)),
             Ruling::Reject(refusal) => {
-                Err(refusal.advise(self.refuse_arrival(&arrival, refusal.reason(), out)))
+                Err(refusal.advise(self.refuse_arrival(arrival, refusal.reason(), out)))
             }
         }
     }
@@ -276,10 +297,18 @@ impl Scheduler {
 
     fn identify<'a>(&mut self, ticket: &'a Ticket, out: &mut Events) -> Arrival<'a> {
         let mut arrival = self.ledger.identify(ticket, out);
-        if arrival.tenant.is_none() && self.granter.rates.remembers(&ticket.tenant) {
-            (arrival.tenant, arrival.is_changed) = (Some(self.accept(&arrival)), false);
-        }
+        self.register(&mut arrival, out);
         arrival
+    }
+
+    /// Counts an unknown tier, and brings back a forgotten tenant whose rates are not.
+    fn register(&mut self, arrival: &mut Arrival, out: &mut Events) {
+        if arrival.has_unknown_tier {
+            out.push(Kind::UnknownTier, Labels::unnamed(arrival.ticket.class));
+        }
+        if arrival.tenant.is_none() && self.granter.rates.remembers(&arrival.ticket.tenant) {
+            (arrival.tenant, arrival.is_changed) = (Some(self.accept(arrival)), false);
+        }
     }
 
     /// Remembers the tenant, with the settings of this ticket.
@@ -296,15 +325,20 @@ impl Scheduler {
 
     /// Grants a slot to a request that need not wait.
     fn start(&mut self, arrival: &Arrival, out: &mut Events) -> RequestRef {
+        let request = self.place(arrival, out);
+        if self.granter.wide.is_keeping_slots() {
+            // The tenant may now be capped, so that slots are kept for nothing.
+            self.grant_waiting(out);
+        }
+        request
+    }
+
+    fn place(&mut self, arrival: &Arrival, out: &mut Events) -> RequestRef {
         let tenant = self.accept(arrival);
         let candidate = self.ledger.applicant(&Arrival { tenant: Some(tenant), ..*arrival }, false);
         let grant = self.granter.commit(&candidate, self.now());
         let request = self.ledger.start(arrival, tenant, grant, out);
         self.review(tenant, None);
-        if self.granter.wide.is_keeping_slots() {
-            // The tenant may now be capped, so that slots are kept for nothing.
-            self.grant_waiting(out);
-        }
         request
     }
 
@@ -372,10 +406,11 @@ impl Scheduler {
     /// Fills free slots. Everything that can let a waiting request run ends with this.
     fn grant_waiting(&mut self, out: &mut Events) {
         self.granter.begin_round();
-        let has_work = !self.closed && (self.ledger.queue.len() > 0 || self.turns.is_in_use());
-        self.is_mid_round = has_work && {
+        self.is_mid_round = self.may_grant() && {
             let round = Round::begin(self, out);
-            (0..BATCH).all(|_| self.grant_next(out).unwrap_or_else(|| round.refill(self, out)))
+            (0..BATCH).all(|_| {
+                self.grant_next(out).unwrap_or_else(|| round.refill(self, out)) && self.may_grant()
+            })
         };
         if !self.ledger.queue.is_contended() && !self.granter.slots.is_full() {
             // Everyone has had all that they may, so nobody owes anything.
@@ -383,11 +418,28 @@ impl Scheduler {
         }
     }
 
+    #[inline]
+    fn may_grant(&self) -> bool {
+        let is_stuck = self.granter.slots.is_full()
+            && self.limits().preemption.is_none()
+            && !self.limits().observe;
+        !self.closed
+            && (self.turns.is_in_use()
+                || self.ledger.queue.len() > 0
+                    && (!is_stuck || self.granter.wide.is_keeping_slots()))
+    }
+
     /// Deals with the request whose turn it is. Returns whether to go on, or `None` if it is nobody's turn.
     fn grant_next(&mut self, out: &mut Events) -> Option<bool> {
         let Next { choice, mut victim } =
             order::next(&mut self.ledger, &mut self.granter, |id| self.turns.is_unwanted(id))?;
-        if let Some(goes_on) = turns::pass_over(choice, victim.is_some(), self, out) {
+        if !self.loans.leave_room_for(choice.offer.slots, &self.granter) {
+            return Some(false);
+        }
+        let is_turn = self.turns.is_in_use();
+        if let Some(goes_on) =
+            is_turn.then(|| turns::pass_over(choice, victim.is_some(), self, out)).flatten()
+        {
             return Some(goes_on);
         }
         if self.timing.is_given_up_soon(choice.offer.request, &self.ledger)
@@ -452,10 +504,14 @@ impl Scheduler {
 
     /// Holds the tenant's waiting requests back, or lets them go, as its cap and rates allow.
     /// `next_cost` is the least that the first of them costs, unless that is as before.
+    #[inline]
     fn review(&mut self, id: TenantId, next_cost: Option<u64>) {
-        let has_waiting = self.ledger.tenants[id].queued > 0 && !self.limits().observe;
-        let is_over_rate = self.granter.rates.review(id, has_waiting, next_cost, self.now());
-        self.ledger.set_over_rate(id, is_over_rate);
+        if self.granter.rates.is_in_use() {
+            let has_waiting = self.ledger.tenants[id].queued > 0 && !self.limits().observe;
+            let is_over_rate = self.granter.rates.review(id, has_waiting, next_cost, self.now());
+            self.ledger.tenants.set_over_rate(id, is_over_rate);
+        }
+        self.ledger.update_eligibility(id);
     }
 
     // The end of waiting. None of `collect`, `take_rejection` and `dismissal` needs a tick.
@@ -549,9 +605,13 @@ impl Scheduler {
         Running::new(self, id)
     }
 
-    /// The request, if it has not ended.
-    pub(crate) fn resolve(&mut self, request: RequestRef) -> Option<Running<'_>> {
-        self.ledger.requests.resolve(request).map(|id| self.running(id))
+    /// The request's id, if it is the scheduler's and has not ended.
+    pub(crate) fn resolve(&self, request: RequestRef) -> Option<RequestId> {
+        self.ledger.requests.resolve(request)
+    }
+
+    pub(crate) fn lender(&mut self) -> Lender<'_> {
+        Lender(self)
     }
 
     pub(crate) fn readings(&mut self) -> Readings<'_> {

@@ -5,6 +5,8 @@ use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::time::Duration;
 
+use foldhash::fast::RandomState;
+
 use super::clock::Time;
 use super::patience::AnswerTime;
 use crate::adaptive::{Limiter, Route as RouteState};
@@ -18,6 +20,8 @@ const SAMPLE: usize = 8;
 /// `ESTABLISHED`. A scan of paths thereby replaces only its own.
 const LIFETIME_FOR_A_REQUEST: Duration = Duration::from_secs(1);
 const ESTABLISHED: u32 = 3600;
+/// Shards keep a route's place for it, so they get only the routes that have had this many requests.
+const LEAST_FOR_SHARDS: u32 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct RouteId(u8);
@@ -45,6 +49,8 @@ pub(super) struct Route {
     references: u32,
     /// In slots.
     in_flight: u32,
+    /// What the shards run of it, when last counted.
+    pub(super) on_shards: u32,
     /// Whether the limiter has yet to hear that it has replaced another, and of how many starts.
     is_new: bool,
     unreported_starts: u32,
@@ -61,12 +67,22 @@ impl Route {
             key,
             references: 0,
             in_flight: 0,
+            on_shards: 0,
             is_new: false,
             unreported_starts: 0,
             requests: 0,
             last_request: now,
             is_limited: false,
         }
+    }
+
+    /// Whether it is the route with this key, and is more than a passing one.
+    pub(super) fn is_established_as(&self, key: u64) -> bool {
+        self.key == key && self.requests >= LEAST_FOR_SHARDS
+    }
+
+    pub(super) fn count_starts(&mut self, slots: u32) {
+        self.unreported_starts = self.unreported_starts.saturating_add(slots);
     }
 
     fn is_replaceable(&self, now: Time) -> bool {
@@ -79,18 +95,29 @@ impl Route {
 #[derive(Default)]
 pub(super) struct Routes {
     routes: Vec<Route>,
-    by_key: HashMap<u64, RouteId, foldhash::fast::RandomState>,
+    by_key: HashMap<u64, RouteId, RandomState>,
     /// Where the search for a route to replace goes on.
     hand: usize,
 }
 
+/// It is zero for a ticket without a route.
+#[inline]
+pub(super) fn route_key(ticket: &Ticket, hasher: &RandomState) -> u64 {
+    let given = ticket.route.as_ref().map(|name| hasher.hash_one(name));
+    given.or(ticket.found_route.map(Into::into)).unwrap_or(0)
+}
+
 impl Routes {
+    pub(super) fn hasher(&self) -> &RandomState {
+        self.by_key.hasher()
+    }
+
     pub(super) fn find(&mut self, ticket: &Ticket, now: Time) -> RouteId {
         if self.routes.is_empty() {
             self.routes.push(Route::new(RouteName::None, 0, now));
         }
-        let given = ticket.route.as_ref().map(|name| self.by_key.hasher().hash_one(name));
-        let id = given.or(ticket.found_route.map(Into::into)).and_then(|key| {
+        let key = route_key(ticket, self.hasher());
+        let id = Some(key).filter(|&key| key != 0).and_then(|key| {
             let name = || ticket.route.clone().map_or(RouteName::Found(key), RouteName::Given);
             self.by_key.get(&key).copied().or_else(|| self.add(Route::new(name(), key, now), now))
         });
@@ -134,7 +161,7 @@ impl Routes {
     pub(super) fn start(&mut self, id: Option<RouteId>, slots: u16) {
         self.update(id, |route| {
             route.in_flight += u32::from(slots);
-            route.unreported_starts = route.unreported_starts.saturating_add(slots.into());
+            route.count_starts(slots.into());
         });
     }
 
@@ -143,7 +170,7 @@ impl Routes {
     }
 
     pub(super) fn in_flight_at(&self, index: usize) -> u32 {
-        self.routes[index].in_flight
+        self.routes[index].in_flight + self.routes[index].on_shards
     }
 
     /// Tells the limiter each route's counts.
@@ -153,7 +180,7 @@ impl Routes {
             if std::mem::take(&mut route.is_new) && state.limit.is_none() {
                 *state = RouteState::default();
             }
-            state.in_flight = route.in_flight;
+            state.in_flight = route.in_flight + route.on_shards;
             state.count_starts(std::mem::take(&mut route.unreported_starts));
             route.is_limited = state.limit.is_some();
         }

@@ -106,6 +106,7 @@ impl<'a> Running<'a> {
             }
             (Upstream::PerTenant, Some(pause)) => {
                 granter.rates.pause_tenant(tenant, &ledger.tenants[tenant].name, now.plus(pause));
+                self.scheduler.loans.is_stale |= ledger.tenants[tenant].accounts > 0;
                 self.scheduler.review(tenant, None);
             }
             (Upstream::PerTenant, None) => {}

@@ -43,6 +43,9 @@ pub(super) struct Tenant {
     pub(super) standing: u32,
     /// In slots.
     pub(super) in_flight: u32,
+    /// How many accounts it has on shards, and the slots of its cap that those have been lent.
+    pub(super) accounts: u16,
+    pub(super) lent: u32,
     /// The slots below its cap that are kept for its next request, beyond the first.
     kept: u16,
     /// Whether a rate holds its waiting requests back.
@@ -55,7 +58,7 @@ pub(super) struct Tenant {
 impl Tenant {
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
-        self.queued == 0 && self.in_flight == 0
+        self.queued == 0 && self.in_flight == 0 && self.accounts == 0
     }
 
     #[inline]
@@ -98,7 +101,7 @@ pub(super) enum Eviction {
     Done,
 }
 
-/// Invariant: a tenant is in `idle` exactly when it has nothing queued or in flight.
+/// Invariant: a tenant is in `idle` exactly when it has nothing queued or in flight, and no account.
 pub(super) struct Tenants {
     table: Table<Tenant, TenantKey>,
     /// The longest idle tenant comes first.
@@ -173,6 +176,8 @@ impl Tenants {
             queued: 0,
             standing: 0,
             in_flight: 0,
+            accounts: 0,
+            lent: 0,
             kept: 0,
             is_over_rate: false,
             queued_cost: 0,
@@ -243,6 +248,25 @@ impl Tenants {
         if is_idle {
             self.idle.push(&mut self.table.items, Tenant::links, id);
         }
+    }
+
+    /// The tenant must have a request, so it is not idle.
+    pub(super) fn open_account(&mut self, id: TenantId) {
+        self.table.items[id].accounts += 1;
+    }
+
+    /// The tenant counts as last seen when it or the account was, which may be long ago.
+    pub(super) fn close_account(&mut self, id: TenantId, usage: Usage) {
+        let tenant = &mut self.table.items[id];
+        tenant.accounts -= 1;
+        tenant.usage.merge(usage);
+        if tenant.is_idle() {
+            self.idle.push(&mut self.table.items, Tenant::links, id);
+        }
+    }
+
+    pub(super) fn lent_mut(&mut self, id: TenantId) -> &mut u32 {
+        &mut self.table.items[id].lent
     }
 
     pub(super) fn touch(&mut self, id: TenantId, clock: &Clock) {

@@ -74,7 +74,7 @@ impl std::fmt::Debug for Samples {
 }
 
 /// How a request that is being timed began.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Start {
     pub(super) at: Time,
     /// Its number among the requests that an upstream has been sent.
@@ -114,6 +114,10 @@ impl Timing {
         self.controllers -= 1;
     }
 
+    pub(super) fn has_controllers(&self) -> bool {
+        self.controllers > 0
+    }
+
     pub(super) fn is_timing(&self, id: RequestId) -> bool {
         self.running.get(id).is_some()
     }
@@ -137,7 +141,7 @@ impl Timing {
         self.last_serial = self.last_serial.wrapping_add(1);
         let mut start = Start {
             at: waited.after(arrival),
-            serial: granter.rates.count_start(ledger.clock.now()),
+            serial: granter.rates.count_starts(1, ledger.clock.now()),
             sample_serial: self.last_serial,
             tenant: ledger.tenants[tenant].hash.0,
             is_for_limiter: false,
@@ -155,6 +159,20 @@ impl Timing {
         }
         let stale = self.running.insert(id, start);
         debug_assert!(stale.is_none());
+    }
+
+    /// Times a request that a shard has started. It is no sample, since long requests are more often taken over.
+    pub(super) fn resume(
+        &mut self,
+        id: RequestId,
+        at: Time,
+        ledger: &Ledger,
+        granter: &mut Granter,
+    ) {
+        if ledger.requests[id].route.is_some() {
+            let serial = granter.rates.count_starts(1, ledger.clock.now());
+            self.running.insert(id, Start { at, serial, ..Start::default() });
+        }
     }
 
     pub(super) fn stop(

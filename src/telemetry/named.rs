@@ -7,7 +7,7 @@ use metrics::{Counter, Histogram, Label};
 use super::names::{self, Metric, OTHER, Scope};
 use crate::name::Name;
 use crate::policy::Rules;
-use crate::scheduler::{Event, Kind};
+use crate::scheduler::{Event, Kind, Labels};
 
 /// Bounds the number of series, however many tenants the policy names.
 const MAX_TENANT_LABELS: usize = 32;
@@ -129,20 +129,40 @@ impl NamedSeries {
     }
 
     #[inline]
+    fn profile(&self, labels: Labels) -> &ProfileSeries {
+        self.profiles.get(usize::from(labels.profile)).unwrap_or(&self.other_profile)
+    }
+
+    #[inline]
+    fn count(&self, labels: Labels, count: impl Fn(&Outcomes)) {
+        if let Some(tenant) = self.tenants.at(labels.tenant) {
+            count(tenant);
+        }
+        if let Some(tier) = self.tiers.at(labels.tier) {
+            count(tier);
+        }
+    }
+
+    #[inline]
+    pub(super) fn admit(&self, labels: Labels, cost: u64, waited_seconds: f32) {
+        self.profile(labels).provisional_cost.increment(cost);
+        self.count(labels, |outcomes| outcomes.admitted.increment(1));
+        if let Some(Outcomes { labels, queue_wait, .. }) = self.tiers.at(labels.tier) {
+            let register = || names::TIER_QUEUE_WAIT.histogram(labels.clone());
+            queue_wait.get_or_init(register).record(waited_seconds);
+        }
+    }
+
+    #[inline]
+    pub(super) fn settle(&self, labels: Labels, cost: u64) {
+        self.profile(labels).settled_cost.increment(cost);
+        self.count(labels, |outcomes| outcomes.settled_cost.increment(cost));
+    }
+
+    #[inline]
     pub(super) fn record(&self, &Event { kind, labels, .. }: &Event) {
-        let profile =
-            || self.profiles.get(usize::from(labels.profile)).unwrap_or(&self.other_profile);
-        let outcomes =
-            || self.tenants.at(labels.tenant).into_iter().chain(self.tiers.at(labels.tier));
         match kind {
-            Kind::Admitted { cost, waited_seconds } => {
-                profile().provisional_cost.increment(cost);
-                outcomes().for_each(|outcomes| outcomes.admitted.increment(1));
-                if let Some(Outcomes { labels, queue_wait, .. }) = self.tiers.at(labels.tier) {
-                    let register = || names::TIER_QUEUE_WAIT.histogram(labels.clone());
-                    queue_wait.get_or_init(register).record(waited_seconds);
-                }
-            }
+            Kind::Admitted { cost, waited_seconds } => self.admit(labels, cost, waited_seconds),
             Kind::OverRate { is_tenants: true } => {
                 let both = [
                     (self.tenants.at(labels.tenant), names::TENANT_OVER_RATE),
@@ -160,12 +180,11 @@ impl NamedSeries {
                     .inspect(|it| it.observe(names::TENANT_OBSERVED, blocked));
                 self.tiers.at(labels.tier).inspect(|it| it.observe(names::TIER_OBSERVED, blocked));
             }
-            Kind::Rejected { .. } => outcomes().for_each(|outcomes| outcomes.rejected.increment(1)),
+            Kind::Rejected { .. } => self.count(labels, |it| it.rejected.increment(1)),
             Kind::Settled { cost } | Kind::Released { settled: Some(cost) } => {
-                profile().settled_cost.increment(cost);
-                outcomes().for_each(|outcomes| outcomes.settled_cost.increment(cost));
+                self.settle(labels, cost)
             }
-            Kind::Refunded => profile().refunds.increment(1),
+            Kind::Refunded => self.profile(labels).refunds.increment(1),
             _ => {}
         }
     }

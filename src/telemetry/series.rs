@@ -12,7 +12,7 @@ use crate::decision::Decision;
 use crate::name::Name;
 use crate::policy::Rules;
 use crate::rejection::Reason;
-use crate::scheduler::{Event, Held, Kind, Occupancy, Pick};
+use crate::scheduler::{Event, Held, Kind, Labels, Occupancy, Pick};
 use crate::ticket::{Class, PerClass};
 use crate::unwind::contain;
 
@@ -55,6 +55,12 @@ impl ClassSeries {
             queued: names::QUEUED.gauge(labels()),
             in_flight: names::IN_FLIGHT.gauge(labels()),
         }
+    }
+
+    #[inline]
+    fn admit(&self, waited_seconds: f32) {
+        self.admitted.increment(1);
+        self.queue_wait.record(waited_seconds);
     }
 
     /// Gauges move by steps, because steps made outside the lock add up in any order.
@@ -135,17 +141,10 @@ impl PartitionSeries {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn with(&self, record: impl FnOnce(&Handles)) {
-        let latest;
-        let handles = match self.latest.get() {
-            None => &self.first,
-            Some(handles) => {
-                latest = handles.load();
-                &latest
-            }
-        };
-        contain(|| record(handles));
+        let latest = self.latest.get().map(ArcSwap::load);
+        contain(|| record(latest.as_deref().map_or(&self.first, |handles| handles)));
     }
 
     #[inline]
@@ -153,6 +152,39 @@ impl PartitionSeries {
         self.with(|handles| {
             self.record_by_class(handles, event);
             relabelled.unwrap_or(&self.named).record(event);
+        });
+    }
+
+    // These three stand for the events of a request that a shard runs.
+
+    #[inline]
+    pub(crate) fn record_start(&self, class: Class) {
+        self.with(|handles| handles.classes[class].in_flight.increment(1));
+    }
+
+    #[inline]
+    pub(crate) fn record_admission(
+        &self,
+        labels: Labels,
+        cost: u64,
+        relabelled: Option<&NamedSeries>,
+    ) {
+        self.with(|handles| {
+            handles.classes[labels.class].admit(0.0);
+            relabelled.unwrap_or(&self.named).admit(labels, cost, 0.0);
+        });
+    }
+
+    #[inline]
+    pub(crate) fn record_release(
+        &self,
+        labels: Labels,
+        cost: u64,
+        relabelled: Option<&NamedSeries>,
+    ) {
+        self.with(|handles| {
+            handles.classes[labels.class].give_up(Held::Slot);
+            relabelled.unwrap_or(&self.named).settle(labels, cost);
         });
     }
 
@@ -169,10 +201,7 @@ impl PartitionSeries {
                 }
             }
             Kind::Widened { slots } => class.in_flight.increment(slots),
-            Kind::Admitted { waited_seconds, .. } => {
-                class.admitted.increment(1);
-                class.queue_wait.record(waited_seconds);
-            }
+            Kind::Admitted { waited_seconds, .. } => class.admit(waited_seconds),
             Kind::Rejected { from, reason } => {
                 class.give_up(from);
                 class.rejected[reason as usize].increment(1);

@@ -1,13 +1,12 @@
 //! Takes the snapshot, in steps short enough that requests do not notice.
 
 use std::cmp::Ordering;
-use std::sync::Arc;
 
 use super::fair_shares::Claims;
 use super::{OverrideSnapshot, PartitionSnapshot, Snapshot, SubtenantSnapshot, TenantSnapshot};
+use crate::admission::directory::Table;
 use crate::admission::partition::Partition;
 use crate::admission::registry::Registry;
-use crate::admission::routes::Table;
 use crate::admission::sync;
 use crate::episode::RouteSnapshot;
 use crate::name::{Name, NameMap};
@@ -26,12 +25,9 @@ const MEASURES: [fn(&Row) -> f64; 6] = [
 ];
 
 pub(in crate::admission) fn take(table: &Table, registry: &Registry) -> Snapshot {
-    let declared = &table.partitions;
     let mut removed = registry.partitions();
-    removed.retain(|partition| {
-        !declared.iter().any(|other| Arc::ptr_eq(partition, other)) && !partition.is_drained()
-    });
-    let declared = declared.iter().map(|partition| describe(partition, false));
+    removed.retain(|partition| table.find(partition).is_none() && !partition.is_drained());
+    let declared = table.partitions.iter().map(|it| describe(&it.partition, false));
     let partitions =
         declared.chain(removed.iter().map(|partition| describe(partition, true))).collect();
     Snapshot { partitions, overrides: overrides(table, registry) }

@@ -14,7 +14,7 @@ use crate::scheduler::event::{Events, Notice};
 use crate::scheduler::ids::{LaneId, LimitSet};
 use crate::scheduler::ledger::{Arrival, Ledger};
 use crate::scheduler::requests::Request;
-use crate::scheduler::routes::RouteId;
+use crate::scheduler::routes::{RouteId, Routes};
 use crate::ticket::{Class, PerClass};
 
 /// A tenant is light while its requests per weight are at most this part of the heaviest tenant's.
@@ -210,6 +210,15 @@ impl Learned {
         if limiter.limits.get(id).is_some_and(applies) {
             arrival.lane = arrival.lane.under(id);
         }
+    }
+
+    /// How many more requests of the route may run before it is paced.
+    pub(crate) fn room_before_pacing(&self, route: RouteId, routes: &Routes) -> u32 {
+        let Some(limiter) = self.limiter().filter(|it| it.mode == Mode::Enforcing) else {
+            return u32::MAX;
+        };
+        let threshold = limiter.routes.get(route.index()).map_or(0, |it| it.pacing_threshold());
+        threshold.saturating_sub(routes.in_flight_at(route.index()))
     }
 
     pub(crate) fn is_pacing(&self, lane: LaneId) -> bool {

@@ -84,13 +84,16 @@ impl Run {
         let Self { scheduler, reference, .. } = self;
         match (operation, target.map(|position| (position, reference.requests[position].id))) {
             (Operation::Arrive(ticket), _) => {
-                let result =
-                    scheduler.arrive(ticket, Patience::Waits, events).map(|request| request.id);
+                let result = scheduler
+                    .arrive(ticket, Patience::Waits, events)
+                    .unwrap()
+                    .map(|request| request.id);
                 return reference.arrive(ticket, result, &take(events));
             }
             (Operation::TryRun(ticket), _) => {
                 let result = scheduler
                     .arrive(ticket, Patience::NowOrNever, events)
+                    .unwrap()
                     .map(|request| request.id);
                 reference.try_start(ticket, result, &take(events));
                 if let Ok(id) = result {

@@ -2,6 +2,7 @@
 
 mod deadlines;
 
+use std::collections::HashMap;
 use std::ops::Index;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use self::deadlines::{Deadline, Deadlines, HasDeadline};
 use super::clock::{Time, Wait};
 use super::ids::{EntryId, LaneId, Pick, RequestId, RequestKey, TenantId};
 use super::routes::RouteId;
-use super::store::{Arena, Cursor, Id};
+use super::store::{Arena, Cursor, Id, RETAINED, SideTable};
 use crate::name::Name;
 use crate::rejection::Verdict;
 use crate::ticket::MAX_COST;
@@ -21,8 +22,29 @@ pub(super) const COLLECTION_GRACE: Duration = Duration::from_millis(10);
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(C, packed(4))] // So that a permit takes 32 bytes, not 40.
 pub(crate) struct RequestRef {
+    /// Its index in the scheduler, or on the shard that started it.
     pub(crate) id: RequestId,
-    arrival: Time,
+    /// It is unique within the partition. On a shard it has `LENT` and the shard's number in its top byte.
+    pub(super) serial: u64,
+}
+
+const LENT: u64 = 1 << 63;
+const SHARD_SHIFT: u32 = 56;
+
+impl RequestRef {
+    fn of(id: RequestId, arrival: Time) -> Self {
+        Self { id, serial: arrival.nanos_since(Time::ZERO) & !LENT }
+    }
+
+    pub(super) fn lent_serial(shard: usize, count: u64) -> u64 {
+        LENT | (shard as u64) << SHARD_SHIFT | count
+    }
+
+    /// The shard that started it, if one did. It may have become the scheduler's since.
+    #[inline]
+    pub(crate) fn shard(self) -> Option<usize> {
+        (self.serial >= LENT).then_some(((self.serial & !LENT) >> SHARD_SHIFT) as usize)
+    }
 }
 
 /// How a request's cost is made final. The first outcome wins.
@@ -179,16 +201,20 @@ pub(super) struct Requests {
     items: Arena<Request, RequestKey>,
     deadlines: Deadlines,
     dismissals: Arena<Dismissal>,
+    /// The requests that came from shards, by the serial that their owners know, and the reverse.
+    aliases: HashMap<u64, RequestId, foldhash::fast::RandomState>,
+    serials: SideTable<u64>,
 }
 
 impl Requests {
     pub(super) fn new() -> Self {
-        Self { items: Arena::default(), deadlines: Deadlines::new(), dismissals: Arena::default() }
+        let (items, dismissals, aliases, serials) = Default::default();
+        Self { items, deadlines: Deadlines::new(), dismissals, aliases, serials }
     }
 
     #[cfg(test)]
     pub(super) fn is_empty(&self) -> bool {
-        self.items.len() + self.dismissals.len() == 0
+        self.items.len() + self.dismissals.len() + self.aliases.len() == 0
     }
 
     /// Adds a waiting request. The caller must `attach` its entry.
@@ -211,7 +237,7 @@ impl Requests {
             is_standing: false,
             deadline: Deadline::new(deadline),
         });
-        RequestRef { id, arrival }
+        RequestRef::of(id, arrival)
     }
 
     pub(super) fn set_waiting(&mut self, id: RequestId, has_short_wait: bool, is_standing: bool) {
@@ -219,7 +245,7 @@ impl Requests {
     }
 
     pub(super) fn reference(&self, id: RequestId) -> RequestRef {
-        RequestRef { id, arrival: self[id].arrival }
+        RequestRef::of(id, self[id].arrival)
     }
 
     /// Gives a request its entry in the queue, and starts to watch its deadline.
@@ -383,13 +409,28 @@ impl Requests {
         if let Stage::Rejected(dismissal) | Stage::Revoked(dismissal) = self[id].stage {
             self.dismissals.remove(dismissal);
         }
+        if let Some(serial) = (!self.aliases.is_empty()).then(|| self.serials.take(id)).flatten() {
+            self.aliases.remove(&serial);
+            if self.aliases.is_empty() {
+                self.aliases.shrink_to(RETAINED);
+            }
+        }
         self.items.remove(id);
+    }
+
+    /// Lets a shard's reference go on referring to its request, which is now here.
+    pub(super) fn alias(&mut self, request: RequestRef, id: RequestId) {
+        self.aliases.insert(request.serial, id);
+        self.serials.insert(id, request.serial);
     }
 
     /// The request's id, if it has not ended.
     pub(super) fn resolve(&self, request: RequestRef) -> Option<RequestId> {
+        if request.shard().is_some() {
+            return self.aliases.get(&{ request.serial }).copied();
+        }
         let found = self.items.get(request.id)?;
-        (found.arrival == { request.arrival }).then_some(request.id)
+        (RequestRef::of(request.id, found.arrival) == request).then_some(request.id)
     }
 
     pub(super) fn scan(&self, cursor: &mut Cursor, count: usize) -> Option<Vec<RequestId>> {

@@ -45,18 +45,39 @@ impl Usage {
     /// Brings the counters up to date. Call it before any other change.
     #[inline]
     pub(crate) fn update(&mut self, clock: &Clock) {
-        if self.period != clock.period() {
-            let fade = clock.period().fade(self.period);
-            self.used *= fade;
-            self.admitted *= fade;
-            self.waited_seconds *= fade;
-            self.period = clock.period();
-        }
+        self.fade_to(clock.period());
         if self.load > 0 {
             let seconds = clock.now().seconds_since(self.updated_at).min(WINDOW_SECONDS);
             self.used += self.load as i64 as f32 * seconds * 1e6;
         }
         self.updated_at = clock.now();
+    }
+
+    #[inline]
+    fn fade_to(&mut self, period: Period) {
+        if self.period < period {
+            let fade = period.fade(std::mem::replace(&mut self.period, period));
+            self.used *= fade;
+            self.admitted *= fade;
+            self.waited_seconds *= fade;
+        }
+    }
+
+    /// Adds the counters of requests that have ended.
+    pub(crate) fn merge(&mut self, mut other: Self) {
+        self.fade_to(other.period);
+        other.fade_to(self.period);
+        (self.used, self.admitted) = (self.used + other.used, self.admitted + other.admitted);
+    }
+
+    /// Adds the slot time of a request that was never part of the load.
+    #[inline]
+    pub(crate) fn add_slot_time(&mut self, load: u64, seconds: f32) {
+        self.used += load as i64 as f32 * (seconds.min(WINDOW_SECONDS) * 1e6 + 1.0);
+    }
+
+    pub(crate) fn has_admissions(&self) -> bool {
+        self.admitted > 0.0
     }
 
     /// The period of the last update.

@@ -18,11 +18,11 @@ impl<K> Id<K> {
     /// An index past the end of every arena.
     pub(crate) const UNSET: Self = Self(NonZeroU32::MAX, PhantomData);
 
-    pub(super) fn new(index: usize) -> Self {
+    pub(in crate::scheduler) fn new(index: usize) -> Self {
         Self(NonZeroU32::MIN.saturating_add(index as u32), PhantomData)
     }
 
-    pub(super) fn index(self) -> usize {
+    pub(in crate::scheduler) fn index(self) -> usize {
         self.0.get() as usize - 1
     }
 }

@@ -78,9 +78,21 @@ impl Rates {
         self.pacer = limits.adaptive.then(|| self.pacer.take().unwrap_or_default());
     }
 
-    #[inline]
     pub(crate) fn is_in_use(&self) -> bool {
         self.is_in_use
+    }
+
+    /// Whether the tenant has a rate, or has had one or a pause.
+    pub(crate) fn limit(&self, id: TenantId) -> bool {
+        self.accounts.get(id).is_some()
+    }
+
+    /// Whether the partition has a rate, a pause or a pace.
+    pub(crate) fn limit_all(&self, now: Time) -> bool {
+        self.is_in_use
+            && (!self.partition.known.is_empty()
+                || self.partition_ready_at(1, now) > now
+                || self.pace(now).is_some())
     }
 
     #[inline]
@@ -275,10 +287,9 @@ impl Rates {
         }
     }
 
-    /// The serial number of a request that begins to run, for a later `refused`.
-    #[inline]
-    pub(crate) fn count_start(&mut self, now: Time) -> u64 {
-        self.pacer.as_mut().map_or(0, |pacer| pacer.count_start(now))
+    /// Counts requests that begin to run. Returns the last one's serial number, for a later `refused`.
+    pub(crate) fn count_starts(&mut self, count: u32, now: Time) -> u64 {
+        self.pacer.as_mut().filter(|_| count > 0).map_or(0, |pacer| pacer.count_starts(count, now))
     }
 
     /// The upstream has asked for a pause, or has refused a request that was being timed, or both.

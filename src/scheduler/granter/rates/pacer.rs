@@ -107,9 +107,8 @@ impl Pacer {
         }
     }
 
-    /// A request has gone to the upstream. Returns its serial number.
-    #[inline]
-    pub(super) fn count_start(&mut self, now: Time) -> u64 {
+    /// Requests have gone to the upstream. Returns the last one's serial number.
+    pub(super) fn count_starts(&mut self, count: u32, now: Time) -> u64 {
         let here = Mark { time: now, serial: self.started, accepted: self.started - self.refused };
         match self.estimate {
             None if now > self.last_start.plus(HORIZON) || self.started == 0 => {
@@ -121,7 +120,7 @@ impl Pacer {
             }
             _ => (self.older, self.newer) = (self.newer, here),
         }
-        (self.started, self.last_start) = (self.started + 1, now);
+        (self.started, self.last_start) = (self.started + u64::from(count), now);
         self.started
     }
 
@@ -206,7 +205,7 @@ mod tests {
     fn the_limit_is_what_was_accepted_over_the_time_and_the_pause_and_is_forgotten_in_a_lull() {
         let (mut pacer, at) =
             (Pacer::default(), |millis| Time::ZERO.plus(Duration::from_millis(millis)));
-        let serial = (0..=1000).map(|millis| pacer.count_start(at(millis))).max().unwrap();
+        let serial = (0..=1000).map(|millis| pacer.count_starts(1, at(millis))).max().unwrap();
         assert_eq!(pacer.pace(at(1000)), None);
         pacer.refused(
             Refusal { serial, started: at(1000), pause: Some(Duration::from_secs(10)) },
@@ -222,13 +221,13 @@ mod tests {
     fn the_refusals_of_one_burst_give_the_same_pace_in_any_order() {
         for seed in 0..50 {
             let (mut pacer, mut rng) = (Pacer::default(), fastrand::Rng::with_seed(seed));
-            let mut serials: Vec<_> = (0..200).map(|_| pacer.count_start(Time::ZERO)).collect();
+            let mut serials: Vec<_> = (0..200).map(|_| pacer.count_starts(1, Time::ZERO)).collect();
             rng.shuffle(&mut serials[..if seed == 0 { 120 } else { 200 }]);
             for &serial in &serials[..120] {
                 pacer.refused(Refusal { serial, started: Time::ZERO, pause: None }, Time::ZERO);
                 // A retry starts before the other refusals are in.
                 if pacer.started == 200 {
-                    pacer.count_start(Time::ZERO);
+                    pacer.count_starts(1, Time::ZERO);
                 }
             }
             assert!((70.0..=80.0).contains(&pacer.pace(Time::ZERO).unwrap()), "seed {seed}");
@@ -242,13 +241,13 @@ mod tests {
     impl Pacer {
         /// Requests that the upstream accepts, one each `gap` milliseconds.
         fn accept(&mut self, millis: std::ops::Range<u64>, gap: usize) -> &mut Self {
-            millis.step_by(gap).for_each(|millis| _ = self.count_start(at(millis)));
+            millis.step_by(gap).for_each(|millis| _ = self.count_starts(1, at(millis)));
             self
         }
 
         fn refuse(&mut self, millis: u64, pause_millis: Option<u64>) -> &mut Self {
             let (serial, pause) =
-                (self.count_start(at(millis)), pause_millis.map(Duration::from_millis));
+                (self.count_starts(1, at(millis)), pause_millis.map(Duration::from_millis));
             self.refused(Refusal { serial, started: at(millis), pause }, at(millis));
             self
         }
