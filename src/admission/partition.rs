@@ -88,12 +88,10 @@ impl Partition {
         partition
     }
 
-    #[inline]
     pub(super) fn now(&self) -> Time {
         self.time_at(sync::now())
     }
 
-    #[inline]
     pub(super) fn time_at(&self, instant: Instant) -> Time {
         Time::ZERO.plus(instant.saturating_duration_since(self.origin))
     }
@@ -123,7 +121,6 @@ impl Partition {
     }
 
     /// As `locked`, for an operation on one request, which leaves the loans out.
-    #[inline]
     fn locked_beside_loans<R>(&self, operation: impl FnOnce(&mut State, &mut Events) -> R) -> R {
         let (mut state, mut events) = (self.state.lock(), Events::default());
         let result = operation(&mut state, &mut events);
@@ -131,7 +128,6 @@ impl Partition {
         result
     }
 
-    #[inline]
     pub(super) fn operate_beside_loans<R>(
         &self,
         operation: impl FnOnce(&mut State, &mut Events) -> R,
@@ -169,7 +165,6 @@ impl Partition {
         self.in_steps(|scheduler, _| scheduler.has_due_work());
     }
 
-    #[inline]
     fn unlock(&self, mut state: MutexGuard<'_, State>, events: &Events) {
         state.scheduler.trim();
         let is_ordinary = !state.waiters.is_drain_awaited()
@@ -259,7 +254,6 @@ impl Partition {
     }
 
     /// The id of a request that has not ended. If a shard has it, the scheduler takes it over.
-    #[inline]
     fn id_of(&self, request: RequestRef, state: &mut State) -> RequestId {
         match request.shard() {
             None => request.id,
@@ -308,7 +302,6 @@ impl Partition {
     }
 
     /// Collects the request's slot, if it has been granted one.
-    #[inline]
     pub(super) fn collect(
         &self,
         state: &mut State,
@@ -413,7 +406,6 @@ impl Partition {
     }
 
     /// Whether a request whose response has begun may have been revoked.
-    #[inline]
     pub(super) fn may_revoke_idle(&self) -> bool {
         self.has_had_idle_timeout.load(Relaxed)
     }

@@ -13,7 +13,6 @@ pub(crate) struct Signal {
 
 #[cfg_attr(not(feature = "fleet-no-provider"), allow(dead_code))]
 impl Signal {
-    #[inline]
     pub(super) fn raise(&self) {
         if self.is_armed.load(Relaxed) && self.is_armed.swap(false, Relaxed) {
             self.notify.notify_one();

@@ -49,7 +49,6 @@ pub(super) enum Arm {
 impl Timers {
     /// Remembers the current runtime as one on which somebody waits. If there never is one, requests
     /// expire only when the scheduler next runs.
-    #[inline]
     pub(super) fn add_current_runtime(&mut self) {
         let Ok(runtime) = Handle::try_current() else { return };
         if self.position(runtime.id()).is_none() {
@@ -67,18 +66,15 @@ impl Timers {
         self.covered = Time::NEVER;
     }
 
-    #[inline]
     fn position(&self, runtime: runtime::Id) -> Option<usize> {
         self.timers.iter().position(|timer| timer.runtime.id() == runtime)
     }
 
     /// Whether there is a task on each known runtime, and at least one.
-    #[inline]
     pub(super) fn are_running(&self) -> bool {
         !self.timers.is_empty() && self.covered != Time::NEVER
     }
 
-    #[inline]
     pub(super) fn would_miss(&self, deadline: Time) -> bool {
         deadline < self.covered
     }

@@ -16,7 +16,6 @@ impl Taken {
         Self(waker)
     }
 
-    #[inline]
     pub(super) fn wake(mut self) {
         if let Some(waker) = self.0.take() {
             contain(|| waker.wake());
@@ -25,7 +24,6 @@ impl Taken {
 }
 
 impl Drop for Taken {
-    #[inline]
     fn drop(&mut self) {
         if let Some(waker) = self.0.take() {
             contain(|| drop(waker));
@@ -48,13 +46,11 @@ pub(super) struct Waiters {
 }
 
 impl Waiters {
-    #[inline]
     pub(super) fn contains(&self, id: RequestId) -> bool {
         self.requests.get(id).is_some()
     }
 
     /// Returns the waker that this replaces. If cloning `waker` panics, nothing has changed.
-    #[inline]
     pub(super) fn insert(&mut self, id: RequestId, waker: &Waker) -> Taken {
         match self.requests.get(id) {
             Some(current) if current.will_wake(waker) => Taken(None),
@@ -62,7 +58,6 @@ impl Waiters {
         }
     }
 
-    #[inline]
     pub(super) fn take(&mut self, id: RequestId) -> Taken {
         Taken(self.requests.take(id))
     }
@@ -76,7 +71,6 @@ impl Waiters {
         Taken(self.calls.take(id))
     }
 
-    #[inline]
     pub(super) fn is_drain_awaited(&self) -> bool {
         !self.draining.is_empty()
     }

@@ -14,7 +14,6 @@ impl<T> Declared<T> {
         self.0.insert(name, value);
     }
 
-    #[inline]
     pub(crate) fn position(&self, name: &Name) -> Option<u32> {
         self.0.get_index_of(name).map(|position| position as u32)
     }
@@ -27,7 +26,6 @@ impl<T> Declared<T> {
         &self.0[position as usize]
     }
 
-    #[inline]
     pub(crate) fn name_at(&self, position: u32) -> &Name {
         self.0.get_index(position as usize).expect("a position in this policy").0
     }

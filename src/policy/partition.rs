@@ -120,7 +120,6 @@ impl Limits {
         self.adaptive || self.deadline_aware
     }
 
-    #[inline]
     pub(crate) fn has_idle_timeout(&self) -> bool {
         self.idle_timeout != Duration::MAX
     }

@@ -16,7 +16,6 @@ impl Time {
     pub(crate) const NEVER: Self = Self(u64::MAX);
     pub(super) const LAST_BEFORE_NEVER: Self = Self(u64::MAX - 1);
 
-    #[inline]
     pub(crate) fn plus(self, duration: Duration) -> Self {
         let whole = duration.as_secs().saturating_mul(1_000_000_000);
         Self(self.0.saturating_add(whole).saturating_add(duration.subsec_nanos().into()))
@@ -27,12 +26,10 @@ impl Time {
     }
 
     /// The earliest time after this one.
-    #[inline]
     pub(super) fn next(self) -> Self {
         Self(self.0.saturating_add(1))
     }
 
-    #[inline]
     pub(crate) fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.nanos_since(earlier))
     }
@@ -42,12 +39,10 @@ impl Time {
         self.0 as f64 * 1e-9
     }
 
-    #[inline]
     pub(super) fn nanos_since(self, earlier: Self) -> u64 {
         self.0.saturating_sub(earlier.0)
     }
 
-    #[inline]
     pub(super) fn seconds_since(self, earlier: Self) -> f32 {
         self.nanos_since(earlier) as i64 as f32 * 1e-9
     }
@@ -58,7 +53,6 @@ impl Time {
 pub(crate) struct Wait(u64);
 
 impl Wait {
-    #[inline]
     pub(super) fn between(arrival: Time, end: Time) -> Self {
         Self(end.nanos_since(arrival))
     }
@@ -67,7 +61,6 @@ impl Wait {
         Time(arrival.0 + self.0)
     }
 
-    #[inline]
     pub(crate) fn seconds(self) -> f32 {
         self.0 as i64 as f32 * 1e-9
     }
@@ -115,17 +108,14 @@ pub(super) struct Clock {
 }
 
 impl Clock {
-    #[inline]
     pub(super) fn now(&self) -> Time {
         self.now
     }
 
-    #[inline]
     pub(super) fn period(&self) -> Period {
         self.period
     }
 
-    #[inline]
     pub(super) fn advance(&mut self, now: Time) {
         self.now = self.now.max(now);
         if self.now >= self.period_end {
@@ -146,7 +136,6 @@ impl Clock {
 
     /// The time of an arrival, made later than any other's. It thereby gives the order of arrivals,
     /// and tells apart requests that reuse an index.
-    #[inline]
     pub(super) fn stamp_arrival(&mut self) -> Time {
         self.last_arrival = self.now.max(self.last_arrival.next());
         self.last_arrival

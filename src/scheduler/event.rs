@@ -27,12 +27,10 @@ struct Overflow {
 }
 
 impl Events {
-    #[inline(always)]
     pub(crate) fn push(&mut self, kind: Kind, labels: Labels) {
         self.add(Event { kind, labels, wake: None });
     }
 
-    #[inline]
     pub(super) fn push_widened(&mut self, slots: i32, labels: Labels) {
         if slots != 0 {
             self.push(Kind::Widened { slots }, labels);
@@ -40,14 +38,12 @@ impl Events {
     }
 
     /// Adds an event that the request's future has to see.
-    #[inline]
     pub(super) fn push_and_wake(&mut self, kind: Kind, labels: Labels, request: RequestId) {
         self.wakes_several |= self.first_wake.is_some();
         self.first_wake = self.first_wake.or(Some(request));
         self.add(Event { kind, labels, wake: Some(request) });
     }
 
-    #[inline(always)]
     fn add(&mut self, event: Event) {
         if let Err(full) = self.latest.try_push(event) {
             self.spill(full.element());
@@ -74,12 +70,10 @@ impl Events {
     }
 
     /// The events, if there are few, with no notice and at most one request to wake.
-    #[inline]
     pub(crate) fn as_few(&self) -> Option<&[Event]> {
         (self.overflow.is_none() && !self.wakes_several).then_some(&self.latest)
     }
 
-    #[inline]
     pub(crate) fn first_wake(&self) -> Option<RequestId> {
         self.first_wake
     }

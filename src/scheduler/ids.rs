@@ -90,7 +90,6 @@ impl LaneId {
         ((self.0 % Self::IN_A_PROFILE / Self::CLASSES) as usize).checked_sub(1)
     }
 
-    #[inline]
     pub(super) fn class(self) -> Class {
         match self.0 % Self::CLASSES {
             0 => Class::Bulk,

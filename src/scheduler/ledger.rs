@@ -83,7 +83,6 @@ impl Ledger {
     }
 
     /// As `identify`, without the route.
-    #[inline]
     pub(super) fn identify_tenant<'a>(
         &mut self,
         ticket: &'a Ticket,
@@ -429,7 +428,6 @@ impl Ledger {
     }
 
     /// Tells the queue which slots the tenant's waiting requests may take now.
-    #[inline]
     pub(super) fn update_eligibility(&mut self, id: TenantId) {
         if self.tenants[id].queued > 0 {
             let eligibility = self.eligibility(id);

@@ -418,7 +418,6 @@ impl Scheduler {
         }
     }
 
-    #[inline]
     fn may_grant(&self) -> bool {
         let is_stuck = self.granter.slots.is_full()
             && self.limits().preemption.is_none()
@@ -504,7 +503,6 @@ impl Scheduler {
 
     /// Holds the tenant's waiting requests back, or lets them go, as its cap and rates allow.
     /// `next_cost` is the least that the first of them costs, unless that is as before.
-    #[inline]
     fn review(&mut self, id: TenantId, next_cost: Option<u64>) {
         if self.granter.rates.is_in_use() {
             let has_waiting = self.ledger.tenants[id].queued > 0 && !self.limits().observe;

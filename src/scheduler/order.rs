@@ -75,7 +75,6 @@ impl Order<'_> {
     /// Headroom is filled only while a tenant with nothing in flight waits for it. That tenant gets
     /// the slot out of turn, unless as many requests run out of turn as there is headroom. Beyond
     /// that the ordinary order decides, or many small tenants would take every slot.
-    #[inline]
     fn next(&mut self) -> Option<Choice> {
         if self.slots.is_full() && !self.limits.observe {
             return None;
@@ -104,7 +103,6 @@ impl Order<'_> {
     }
 
     /// The ordinary order, among the classes that have at least this access to a slot.
-    #[inline]
     fn in_order(&mut self, least: Access) -> Option<Choice> {
         let mut classes = Class::ALL.into_iter().rev();
         let (highest, offer) =
@@ -114,7 +112,6 @@ impl Order<'_> {
         promotion.or(Some(Choice { class: highest, offer, pick: Pick::Ordinary }))
     }
 
-    #[inline]
     fn offer(&mut self, class: Class, least: Access) -> Option<Offer> {
         (self.queue.class_len(class) > 0 && self.slots.access(class) >= least)
             .then(|| self.queue.offer(class, self.learned.closed(class)))?

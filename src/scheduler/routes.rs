@@ -101,7 +101,6 @@ pub(super) struct Routes {
 }
 
 /// It is zero for a ticket without a route.
-#[inline]
 pub(super) fn route_key(ticket: &Ticket, hasher: &RandomState) -> u64 {
     let given = ticket.route.as_ref().map(|name| hasher.hash_one(name));
     given.or(ticket.found_route.map(Into::into)).unwrap_or(0)

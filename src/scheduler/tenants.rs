@@ -56,12 +56,10 @@ pub(super) struct Tenant {
 }
 
 impl Tenant {
-    #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.queued == 0 && self.in_flight == 0 && self.accounts == 0
     }
 
-    #[inline]
     pub(super) fn places(&self) -> u32 {
         self.queued - self.standing
     }
@@ -76,7 +74,6 @@ impl Tenant {
         Holding { held: it.in_flight, cap, bound_for_next: if is_stopped { 0 } else { room } }
     }
 
-    #[inline]
     fn dequeue(&mut self, cost: u64, is_standing: bool) {
         self.standing -= u32::from(is_standing);
         (self.queued, self.queued_cost, self.kept) = (self.queued - 1, self.queued_cost - cost, 0);
@@ -125,12 +122,10 @@ impl Tenants {
         self.waiting
     }
 
-    #[inline]
     pub(super) fn hash(&self, name: &Name) -> NameHash {
         self.table.hash(name)
     }
 
-    #[inline]
     pub(super) fn find(&self, hash: NameHash, name: &Name) -> Option<TenantId> {
         self.table.find(hash, name)
     }
@@ -200,7 +195,6 @@ impl Tenants {
     }
 
     /// When idle tenants should next be forgotten, even without traffic.
-    #[inline]
     pub(super) fn next_sweep(&self) -> Time {
         self.next_sweep
     }
@@ -220,21 +214,18 @@ impl Tenants {
     }
 
     /// The tenant as the queue sees it.
-    #[inline]
     pub(super) fn owner(&mut self, id: TenantId) -> Owner<'_> {
         let Tenant { name, config, flows, .. } = &mut self.table.items[id];
         Owner { id, name, config, flows }
     }
 
     /// The tenant's counters. They are up to date only in an operation that has changed its counts.
-    #[inline]
     pub(super) fn usage_mut(&mut self, id: TenantId) -> &mut Usage {
         &mut self.table.items[id].usage
     }
 
     /// Applies `change` to the tenant's counts, and keeps the idle list in step. It also marks the
     /// tenant as recently seen.
-    #[inline]
     fn update(&mut self, id: TenantId, clock: &Clock, change: impl FnOnce(&mut Tenant)) {
         let tenant = &mut self.table.items[id];
         let (was_idle, was_waiting) = (tenant.is_idle(), tenant.queued > 0);
@@ -273,7 +264,6 @@ impl Tenants {
         self.update(id, clock, |_| {});
     }
 
-    #[inline]
     pub(super) fn enqueue(&mut self, id: TenantId, cost: u64, is_standing: bool, clock: &Clock) {
         self.update(id, clock, |tenant| {
             tenant.standing += u32::from(is_standing);
@@ -301,7 +291,6 @@ impl Tenants {
         });
     }
 
-    #[inline]
     pub(super) fn finish(&mut self, id: TenantId, width: u16, load: u64, clock: &Clock) {
         self.update(id, clock, |tenant| {
             tenant.in_flight -= u32::from(width);
@@ -339,7 +328,6 @@ impl Tenants {
 impl Index<TenantId> for Tenants {
     type Output = Tenant;
 
-    #[inline]
     fn index(&self, id: TenantId) -> &Tenant {
         &self.table.items[id]
     }

@@ -103,7 +103,6 @@ impl Config {
         }
     }
 
-    #[inline]
     pub(super) fn limits(&self) -> &Limits {
         &self.limits
     }
@@ -112,7 +111,6 @@ impl Config {
         &self.rules
     }
 
-    #[inline]
     pub(super) fn charge(&self) -> Charge {
         self.charge
     }
@@ -136,7 +134,6 @@ impl Config {
         }
     }
 
-    #[inline]
     pub(super) fn next_override_expiry(&self) -> Time {
         self.overrides.next_expiry()
     }
@@ -168,7 +165,6 @@ impl Config {
 
     /// Whether `known` is what `resolve` would give for this ticket. A ticket with an unknown tier
     /// never matches, because it has to be counted.
-    #[inline]
     pub(super) fn matches(&self, known: &TenantConfig, ticket: &Ticket) -> bool {
         known.version == self.version
             && known.ticket_weight == ticket.weight.unwrap_or(Weight::ONE)
@@ -273,12 +269,10 @@ impl Config {
 
     /// Whether the tenant was resolved under the policy in force. While a new policy is being
     /// applied step by step, some were not.
-    #[inline]
     pub(super) fn is_current(&self, tenant: &TenantConfig) -> bool {
         tenant.version.policy == self.version.policy
     }
 
-    #[inline]
     pub(super) fn labels(&self, tenant: &TenantConfig, class: Class, profile: u16) -> Labels {
         if !self.is_current(tenant) {
             return Labels::unnamed(class);
@@ -287,12 +281,10 @@ impl Config {
     }
 
     /// The position of the ticket's profile, if the policy declares it.
-    #[inline]
     pub(super) fn profile(&self, ticket: &Ticket) -> Option<u32> {
         self.rules.profiles.position(ticket.profile.as_ref()?)
     }
 
-    #[inline]
     pub(super) fn timeout(&self, ticket: &Ticket, class: Class) -> Duration {
         let longest = self.limits.queue_timeout[class];
         ticket.timeout.map_or(longest, |own| own.min(longest))

@@ -81,7 +81,6 @@ impl Overrides {
         debug_assert_eq!(self.by_tenant.len(), self.by_expiry.len());
     }
 
-    #[inline]
     pub(super) fn next_expiry(&self) -> Time {
         self.next_expiry
     }

@@ -186,12 +186,10 @@ impl Slots {
         }
     }
 
-    #[inline]
     pub(crate) fn ceiling(&self) -> usize {
         self.ceiling
     }
 
-    #[inline]
     pub(crate) fn in_flight(&self) -> usize {
         self.in_flight
     }
@@ -200,7 +198,6 @@ impl Slots {
         self.by_class[class]
     }
 
-    #[inline]
     pub(crate) fn is_full(&self) -> bool {
         self.in_flight >= self.ceiling
     }
@@ -216,7 +213,6 @@ impl Slots {
     }
 
     /// The slots that the class could take if `in_flight` were held.
-    #[inline]
     fn free_for(&self, class: Class, in_flight: usize) -> usize {
         if !self.has_claims {
             return self.ceiling.saturating_sub(in_flight);
@@ -236,7 +232,6 @@ impl Slots {
     }
 
     /// What the policy allows the class, whether or not it is enforced.
-    #[inline]
     fn allowed(&self, class: Class) -> Access {
         match self.free_for(class, self.in_flight) {
             0 => Access::None,
@@ -246,12 +241,10 @@ impl Slots {
     }
 
     /// Which waiting requests of the class may take a slot.
-    #[inline]
     pub(crate) fn access(&self, class: Class) -> Access {
         if self.observe { Access::Open } else { self.allowed(class) }
     }
 
-    #[inline]
     pub(crate) fn has_headroom(&self) -> bool {
         self.headroom > 0
     }
@@ -313,7 +306,6 @@ impl Slots {
         }
     }
 
-    #[inline]
     pub(crate) fn vacate(&mut self, class: Class, width: u16, pick: Pick) {
         self.in_flight -= usize::from(width);
         self.by_class[class] -= usize::from(width);

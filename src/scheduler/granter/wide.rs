@@ -16,7 +16,6 @@ pub(crate) struct WideRequests {
 }
 
 impl WideRequests {
-    #[inline]
     pub(crate) fn is_keeping_slots(&self) -> bool {
         self.next.is_some()
     }
@@ -44,7 +43,6 @@ impl WideRequests {
     }
 
     /// Call it when a request stops waiting, or may no longer run.
-    #[inline]
     pub(crate) fn release(&mut self, request: RequestId, slots: &mut Slots) {
         if self.next.take_if(|next| next.offer.request == request).is_some() {
             slots.keep_nothing();

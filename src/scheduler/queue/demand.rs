@@ -23,7 +23,6 @@ pub(super) struct Demand {
 }
 
 impl Demand {
-    #[inline]
     fn fade(&mut self, now: Period) {
         if self.period != now {
             let fade = now.fade(self.period);
@@ -32,7 +31,6 @@ impl Demand {
         }
     }
 
-    #[inline]
     pub(super) fn add(&mut self, requests: f32, now: Period) {
         self.fade(now);
         self.served = (self.served + requests).max(0.0);
@@ -70,13 +68,11 @@ pub(super) struct Rounds {
 }
 
 impl Rounds {
-    #[inline]
     pub(super) fn period(&self) -> Period {
         self.period
     }
 
     /// Counts a request that has ended under contention, and returns its size in typical requests.
-    #[inline]
     pub(super) fn finish(&mut self, class: Class, work: f32, rivals: usize) -> f32 {
         self.finished_in_period += 1;
         if self.finished_in_period > HALF_LIFE_ROUNDS * rivals {

@@ -116,12 +116,10 @@ impl Flows {
             && self.subtenants.is_empty()
     }
 
-    #[inline]
     pub(super) fn of(&self, tenant: &TenantFlows) -> impl Iterator<Item = FlowId> + use<'_> {
         std::iter::successors(tenant.newest, |&flow| self.tree[flow].next)
     }
 
-    #[inline]
     pub(super) fn find(
         &self,
         tenant: &TenantFlows,
@@ -142,19 +140,16 @@ impl Flows {
     }
 
     /// The FIFO of one of the flow's subtenants, or the flow's own.
-    #[inline]
     pub(super) fn fifo(&mut self, id: FlowId, member: Option<MemberId>) -> &mut List<EntryKey> {
         member.and_then(|member| self.subtenants.queue(member)).unwrap_or(&mut self.tree[id].queue)
     }
 
     /// The subtenant of one of the flow's requests, if the flow is split.
-    #[inline]
     pub(super) fn member_of(&self, id: FlowId, entry: EntryId) -> Option<MemberId> {
         Some(self.subtenants.member_of(self.tree[id].split?, entry))
     }
 
     /// The request that the flow would run next.
-    #[inline]
     pub(super) fn head(&mut self, id: FlowId) -> Option<EntryId> {
         let member = self.tree[id].split.and_then(|split| self.subtenants.pick(split));
         self.fifo(id, member).first

@@ -17,13 +17,11 @@ impl HoldTime {
         self.running
     }
 
-    #[inline]
     pub(super) fn start(&mut self, slots: u16) {
         self.running += u64::from(slots);
     }
 
     /// A request ends after `micros` of contended time. Zero teaches nothing.
-    #[inline]
     pub(super) fn finish(&mut self, slots: u16, micros: u64) {
         if micros > 0 {
             let hold = micros as i64 as f64;
@@ -35,7 +33,6 @@ impl HoldTime {
         self.running -= u64::from(slots);
     }
 
-    #[inline]
     pub(super) fn typical(&self) -> u64 {
         self.rounded
     }

@@ -24,18 +24,15 @@ pub(super) struct Lane {
 }
 
 impl Lane {
-    #[inline]
     pub(super) fn root(&self) -> LevelId {
         self.root
     }
 
-    #[inline]
     pub(super) fn add_arrival(&mut self, arrival: Time) {
         debug_assert!(self.arrivals.back().is_none_or(|&last| last <= arrival));
         self.arrivals.push_back(arrival);
     }
 
-    #[inline]
     pub(super) fn retire_oldest(&mut self) {
         self.arrivals.pop_front();
         self.release_memory();
@@ -46,7 +43,6 @@ impl Lane {
         self.release_memory();
     }
 
-    #[inline]
     fn release_memory(&mut self) {
         if self.arrivals.capacity() > 8 * self.arrivals.len().max(RETAINED) {
             self.arrivals.shrink_to(self.arrivals.capacity() / 4);
@@ -58,7 +54,6 @@ impl Lane {
         !self.arrivals.is_empty()
     }
 
-    #[inline]
     pub(super) fn typical_hold(&self) -> u64 {
         self.holds.typical()
     }
@@ -126,7 +121,6 @@ impl Lanes {
     }
 
     /// The lane of the profile at `position` in the policy, or of the default profile.
-    #[inline]
     pub(super) fn find(&self, position: Option<u32>, class: Class) -> LaneId {
         LaneId::new(position.map_or(0, |position| self.by_position[position as usize]), class)
     }
@@ -135,7 +129,6 @@ impl Lanes {
         self.profiles[lane.profile()].position
     }
 
-    #[inline]
     pub(super) fn label(&self, lane: LaneId) -> u16 {
         self.profiles[lane.profile()].label
     }
@@ -186,14 +179,12 @@ impl Lanes {
 impl Index<LaneId> for Lanes {
     type Output = Lane;
 
-    #[inline]
     fn index(&self, lane: LaneId) -> &Lane {
         &self.lanes[lane.index()]
     }
 }
 
 impl IndexMut<LaneId> for Lanes {
-    #[inline]
     fn index_mut(&mut self, lane: LaneId) -> &mut Lane {
         &mut self.lanes[lane.index()]
     }

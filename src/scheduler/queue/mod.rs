@@ -188,17 +188,14 @@ impl Queue {
         flows.map(|id| self.flows.tree[id].queued + self.flows.tree.running(id)).sum()
     }
 
-    #[inline]
     pub(super) fn len(&self) -> usize {
         self.queued
     }
 
-    #[inline]
     pub(super) fn class_len(&self, class: Class) -> usize {
         self.by_class[class]
     }
 
-    #[inline]
     pub(super) fn places(&self) -> usize {
         self.places
     }
@@ -220,13 +217,11 @@ impl Queue {
     }
 
     /// Whether a request waits that no cap of its tenant holds back.
-    #[inline]
     pub(super) fn is_contended(&self) -> bool {
         self.clock.is_contended()
     }
 
     /// Follows the clock from `before` to `now`.
-    #[inline]
     pub(super) fn advance(&mut self, before: Time, now: Time) {
         if self.queued > 0 {
             self.latest = self.latest.max(now);
@@ -238,18 +233,15 @@ impl Queue {
     }
 
     /// Ends a busy period, and with it every debt.
-    #[inline]
     pub(super) fn forgive_debts(&mut self) {
         self.clock.start_era();
         self.flows.subtenants.forgive_debts();
     }
 
-    #[inline]
     pub(super) fn lane(&self, profile: Option<u32>, class: Class) -> LaneId {
         self.lanes.find(profile, class)
     }
 
-    #[inline]
     pub(super) fn profile_label(&self, lane: LaneId) -> u16 {
         self.lanes.label(lane)
     }
@@ -258,13 +250,11 @@ impl Queue {
         self.lanes[lane].typical_hold()
     }
 
-    #[inline]
     fn context(&self, lane: LaneId) -> ChargeContext {
         self.clock.context(self.lanes[lane].typical_hold())
     }
 
     /// Makes a request's entry. The caller must `enqueue` or `start` it.
-    #[inline]
     pub(super) fn insert(&mut self, owner: &mut Owner, new: NewEntry, config: &Config) -> EntryId {
         let NewEntry { request, lane, group, subtenant, load, slots, arrival } = new;
         let group = group.and_then(|group| self.flows.allowed_group(owner.flows, lane, group));
@@ -291,7 +281,6 @@ impl Queue {
         id
     }
 
-    #[inline]
     pub(super) fn enqueue(&mut self, id: EntryId, tenant: &mut TenantFlows, is_standing: bool) {
         self.entries[id].is_standing = is_standing;
         let Entry { flow, arrival, .. } = self.entries[id];
@@ -324,13 +313,11 @@ impl Queue {
     }
 
     /// A waiting request's size, unless that will be known only once it has run.
-    #[inline]
     fn known_size(&self, id: EntryId) -> Option<u64> {
         (self.clock.context(0).charge == Charge::Cost).then(|| self.entries[id].load)
     }
 
     /// Gives a waiting request its slots.
-    #[inline]
     pub(super) fn dispatch(
         &mut self,
         id: EntryId,
@@ -368,7 +355,6 @@ impl Queue {
         self.entries.remove(id);
     }
 
-    #[inline]
     fn dequeue(&mut self, id: EntryId, eligibility: Eligibility) {
         let flow = self.entries[id].flow;
         let member = self.flows.member_of(flow, id);
@@ -393,7 +379,6 @@ impl Queue {
 
     /// Call it before a tenant's request is enqueued, and after the slots or the cap of a tenant with
     /// waiting requests have changed.
-    #[inline]
     pub(super) fn set_eligibility(&mut self, tenant: &mut TenantFlows, eligibility: Eligibility) {
         let before = std::mem::replace(&mut tenant.eligibility, eligibility);
         if before != eligibility {
@@ -448,7 +433,6 @@ impl Queue {
     }
 
     /// The class's next request in the ordinary order, leaving out those under the `closed` limits.
-    #[inline]
     pub(super) fn offer(&mut self, class: Class, closed: LimitSet) -> Option<Offer> {
         let (waiting_since, mut lane) = self.lanes.oldest(class, closed)?;
         if let Some(shares) = &mut self.profile_shares {
@@ -469,7 +453,6 @@ impl Queue {
         offers.min_by_key(|offer| offer.waiting_since)
     }
 
-    #[inline]
     fn pick(&mut self, lane: LaneId, set: Set) -> Option<Offer> {
         let (context, tree) = (self.context(lane), &mut self.flows.tree);
         let flow = tree.pick(self.lanes[lane].root(), set, &context)?;
@@ -485,7 +468,6 @@ impl Queue {
         self.expose(id, exposure);
     }
 
-    #[inline]
     fn charge_from_now(&mut self, id: EntryId, out_of_turn: bool) {
         let Flow { lane, account, split, .. } = self.flows.tree[self.entries[id].flow];
         let (context, entry) = (self.context(lane), &mut self.entries[id]);
@@ -505,7 +487,6 @@ impl Queue {
         }
     }
 
-    #[inline]
     fn expose(&mut self, id: EntryId, exposure: Exposure) {
         if exposure == Exposure::Uncounted {
             return;
@@ -554,7 +535,6 @@ impl Queue {
 
     /// Ends a request that holds a slot. `final_cost` is `None` if it never ran, and so costs nothing.
     /// Returns the contended microseconds for which it ran.
-    #[inline]
     pub(super) fn finish(&mut self, id: EntryId, final_cost: Option<u64>) -> u64 {
         let Entry { flow, load, started, start, slots, exposure, .. } = self.entries[id];
         let Flow { lane, account, split, .. } = self.flows.tree[flow];

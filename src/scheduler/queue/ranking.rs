@@ -30,7 +30,6 @@ struct Load {
 impl Key for Load {
     const LAST: Self = Self { per_weight: 0.0, newest: 0 };
 
-    #[inline]
     fn precedes(&self, other: &Self) -> bool {
         (self.per_weight, self.newest) > (other.per_weight, other.newest)
     }
@@ -89,7 +88,6 @@ impl Account {
         }
     }
 
-    #[inline]
     fn per_weight(&self, measure: Measure) -> f32 {
         self.tallies[measure as usize].requests as f32 / self.weight.get() as f32
     }
@@ -154,7 +152,6 @@ impl Ranking {
         is_group || group.is_some_and(|group| self.release(group))
     }
 
-    #[inline]
     fn rivals(&mut self, measure: Measure, scope: Scope) -> &mut Tournament<Load, Account> {
         match scope.group.map(|group| &mut self.accounts[group].holder) {
             Some(Holder::Group(members)) => &mut members[measure as usize],
@@ -163,7 +160,6 @@ impl Ranking {
     }
 
     /// Counts a request for a tenant's account and its group's, as `size` requests.
-    #[inline]
     pub(super) fn add(&mut self, measure: Measure, id: AccountId, size: u16, is_candidate: bool) {
         let newest = (measure == Measure::Running && is_candidate).then(|| {
             self.last_start = self.last_start.wrapping_add(1);
@@ -181,7 +177,6 @@ impl Ranking {
     }
 
     /// Takes a request off the count, or off the candidates, or both.
-    #[inline]
     pub(super) fn subtract(
         &mut self,
         measure: Measure,
@@ -210,7 +205,6 @@ impl Ranking {
         self.raise(Measure::Running, id, None);
     }
 
-    #[inline]
     fn raise(&mut self, measure: Measure, id: AccountId, newest: Option<u32>) {
         let account = &self.accounts[id];
         let Tally { candidates: 1.., seat, .. } = account.tallies[measure as usize] else { return };
@@ -246,7 +240,6 @@ impl Ranking {
     }
 
     /// Changes the demand of an account and of its group.
-    #[inline]
     pub(super) fn update_demand(&mut self, id: AccountId, change: impl Fn(&mut Demand)) {
         let mut next = Some(id);
         while let Some(id) = next {

@@ -114,7 +114,6 @@ impl Subtenants {
         self.splits.len() + self.members.len() + self.by_name.len() + self.idle_count == 0
     }
 
-    #[inline]
     pub(super) fn advance(&mut self, nanos: u64) {
         if self.clock.is_contended() {
             self.clock.advance(nanos);
@@ -122,7 +121,6 @@ impl Subtenants {
     }
 
     /// Ends every debt, unless subtenants still compete.
-    #[inline]
     pub(super) fn forgive_debts(&mut self) {
         if !self.clock.is_contended() {
             self.clock.start_era();

@@ -21,7 +21,6 @@ enum Place {
 
 impl Deadline {
     /// A deadline that is not in the queue yet.
-    #[inline]
     pub(super) fn new(at: Time) -> Self {
         Self { at, place: Place::Nowhere, links: Links::NONE }
     }
@@ -52,12 +51,10 @@ impl Deadlines {
         }
     }
 
-    #[inline]
     pub(super) fn soonest(&self) -> Time {
         self.soonest
     }
 
-    #[inline]
     pub(super) fn insert<T: HasDeadline>(
         &mut self,
         items: &mut Arena<T, RequestKey>,
@@ -80,7 +77,6 @@ impl Deadlines {
         self.soonest = self.soonest.min(at);
     }
 
-    #[inline]
     pub(super) fn remove<T: HasDeadline>(
         &mut self,
         items: &mut Arena<T, RequestKey>,

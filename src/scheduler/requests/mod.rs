@@ -41,7 +41,6 @@ impl RequestRef {
     }
 
     /// The shard that started it, if one did. It may have become the scheduler's since.
-    #[inline]
     pub(crate) fn shard(self) -> Option<usize> {
         (self.serial >= LENT).then_some(((self.serial & !LENT) >> SHARD_SHIFT) as usize)
     }
@@ -107,7 +106,6 @@ pub(super) struct Request {
 }
 
 impl HasDeadline for Request {
-    #[inline]
     fn deadline(&mut self) -> &mut Deadline {
         &mut self.deadline
     }
@@ -169,7 +167,6 @@ impl CostChange {
 
 impl Request {
     /// The known cost of a running request.
-    #[inline]
     pub(super) fn metered(&self) -> Option<u64> {
         match self.stage {
             Stage::Running(running) => Some(running.metered),
@@ -249,7 +246,6 @@ impl Requests {
     }
 
     /// Gives a request its entry in the queue, and starts to watch its deadline.
-    #[inline]
     pub(super) fn attach(&mut self, id: RequestId, entry: EntryId) {
         let request = &mut self.items[id];
         request.entry = entry;
@@ -257,7 +253,6 @@ impl Requests {
         self.deadlines.insert(&mut self.items, id, class, at);
     }
 
-    #[inline]
     pub(super) fn clear_deadline(&mut self, id: RequestId) {
         self.deadlines.remove(&mut self.items, id);
     }
@@ -269,7 +264,6 @@ impl Requests {
     }
 
     /// No deadline is earlier than this.
-    #[inline]
     pub(super) fn next_deadline(&self) -> Time {
         self.deadlines.soonest()
     }
@@ -294,7 +288,6 @@ impl Requests {
     }
 
     /// Makes a granted request a running one, and returns how long it waited.
-    #[inline]
     pub(super) fn collect(&mut self, id: RequestId) -> Option<Wait> {
         let stage = &mut self.items[id].stage;
         let Stage::Granted { waited } = *stage else { return None };
@@ -309,7 +302,6 @@ impl Requests {
         Some(waited)
     }
 
-    #[inline]
     fn running(&mut self, id: RequestId) -> Option<&mut Running> {
         match &mut self.items[id].stage {
             Stage::Running(running) => Some(running),
@@ -328,7 +320,6 @@ impl Requests {
     }
 
     /// Makes the cost of a running request final, unless it is already.
-    #[inline]
     pub(super) fn conclude(&mut self, id: RequestId, outcome: Outcome) -> Option<CostChange> {
         let estimate = self.items[id].cost;
         let running = self.running(id).filter(|running| !running.concluded)?;
@@ -375,7 +366,6 @@ impl Requests {
     }
 
     /// One holder of a running request lets go. Returns whether it was the last.
-    #[inline]
     pub(super) fn let_go(&mut self, id: RequestId, holder: Holder) -> bool {
         let Some(running) = self.running(id) else { return true };
         match holder {
@@ -397,14 +387,12 @@ impl Requests {
         };
     }
 
-    #[inline]
     pub(super) fn dismissal(&self, id: RequestId) -> Option<Dismissal> {
         let (Stage::Rejected(key) | Stage::Revoked(key)) = self[id].stage else { return None };
         Some(self.dismissals[key].clone())
     }
 
     /// Forgets a request that holds nothing.
-    #[inline]
     pub(super) fn remove(&mut self, id: RequestId) {
         if let Stage::Rejected(dismissal) | Stage::Revoked(dismissal) = self[id].stage {
             self.dismissals.remove(dismissal);
@@ -441,7 +429,6 @@ impl Requests {
 impl Index<RequestId> for Requests {
     type Output = Request;
 
-    #[inline]
     fn index(&self, id: RequestId) -> &Request {
         &self.items[id]
     }

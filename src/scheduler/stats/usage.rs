@@ -43,7 +43,6 @@ pub(crate) struct Usage {
 
 impl Usage {
     /// Brings the counters up to date. Call it before any other change.
-    #[inline]
     pub(crate) fn update(&mut self, clock: &Clock) {
         self.fade_to(clock.period());
         if self.load > 0 {
@@ -53,7 +52,6 @@ impl Usage {
         self.updated_at = clock.now();
     }
 
-    #[inline]
     fn fade_to(&mut self, period: Period) {
         if self.period < period {
             let fade = period.fade(std::mem::replace(&mut self.period, period));
@@ -71,7 +69,6 @@ impl Usage {
     }
 
     /// Adds the slot time of a request that was never part of the load.
-    #[inline]
     pub(crate) fn add_slot_time(&mut self, load: u64, seconds: f32) {
         self.used += load as i64 as f32 * (seconds.min(WINDOW_SECONDS) * 1e6 + 1.0);
     }
@@ -85,13 +82,11 @@ impl Usage {
         self.period
     }
 
-    #[inline]
     pub(crate) fn add_load(&mut self, load: u64) {
         self.load += load;
     }
 
     /// The request counts for a microsecond more than it ran, so that instant requests show too.
-    #[inline]
     pub(crate) fn remove_load(&mut self, load: u64) {
         self.load -= load;
         self.used += load as i64 as f32;
@@ -101,7 +96,6 @@ impl Usage {
         self.used = (self.used + change as f32).max(0.0);
     }
 
-    #[inline]
     pub(crate) fn count_admission(&mut self, waited_seconds: f32) {
         self.admitted += 1.0;
         self.waited_seconds += waited_seconds;

@@ -56,7 +56,6 @@ impl<K> std::fmt::Debug for Id<K> {
 }
 
 /// The page of an index past the retained ones, and the position in that page.
-#[inline]
 pub(super) fn locate(index: usize) -> (usize, usize) {
     (index.wrapping_sub(RETAINED) / PAGE, index % PAGE)
 }
@@ -81,7 +80,6 @@ pub(crate) struct Arena<T, K = T> {
 }
 
 impl<T, K> Arena<T, K> {
-    #[inline]
     pub(crate) fn insert(&mut self, item: T) -> Id<K> {
         let Some(id) = self.free.pop() else { return self.grow(item) };
         self.items[id.index()] = item;
@@ -116,7 +114,6 @@ impl<T, K> Arena<T, K> {
         Id::new(RETAINED + number * PAGE + position)
     }
 
-    #[inline]
     pub(crate) fn remove(&mut self, id: Id<K>) {
         debug_assert!(self.contains(id), "removed twice");
         let Some(in_use) = self.in_use.get_mut(id.index()) else { return self.remove_paged(id) };
@@ -201,7 +198,6 @@ impl<T, K> Default for Arena<T, K> {
 impl<T, K> Index<Id<K>> for Arena<T, K> {
     type Output = T;
 
-    #[inline]
     fn index(&self, id: Id<K>) -> &T {
         debug_assert!(self.contains(id));
         self.items.get(id.index()).unwrap_or_else(|| paged(&self.pages, id.index()))
@@ -209,7 +205,6 @@ impl<T, K> Index<Id<K>> for Arena<T, K> {
 }
 
 impl<T, K> IndexMut<Id<K>> for Arena<T, K> {
-    #[inline]
     fn index_mut(&mut self, id: Id<K>) -> &mut T {
         debug_assert!(self.contains(id));
         self.items.get_mut(id.index()).unwrap_or_else(|| paged_mut(&mut self.pages, id.index()))

@@ -19,7 +19,6 @@ pub(crate) struct List<K> {
 }
 
 impl<K> List<K> {
-    #[inline]
     pub(crate) fn push<T>(
         &mut self,
         items: &mut Arena<T, K>,
@@ -34,7 +33,6 @@ impl<K> List<K> {
     }
 
     /// The item must be in this list.
-    #[inline]
     pub(crate) fn remove<T>(
         &mut self,
         items: &mut Arena<T, K>,

@@ -13,14 +13,12 @@ pub(crate) struct SideTable<T> {
 }
 
 impl<T> SideTable<T> {
-    #[inline]
     pub(crate) fn get<K>(&self, id: Id<K>) -> Option<&T> {
         let (number, position) = locate(id.index());
         let paged = || self.pages.get(number)?.values.get(position);
         self.values.get(id.index()).or_else(paged)?.as_ref()
     }
 
-    #[inline]
     pub(crate) fn get_mut<K>(&mut self, id: Id<K>) -> Option<&mut T> {
         let (number, position) = locate(id.index());
         self.values
@@ -30,7 +28,6 @@ impl<T> SideTable<T> {
     }
 
     /// Returns the value that this replaces.
-    #[inline]
     pub(crate) fn insert<K>(&mut self, id: Id<K>, value: T) -> Option<T> {
         match self.values.get_mut(id.index()) {
             Some(place) => place.replace(value),
@@ -55,7 +52,6 @@ impl<T> SideTable<T> {
         replaced
     }
 
-    #[inline]
     pub(crate) fn take<K>(&mut self, id: Id<K>) -> Option<T> {
         if let Some(place) = self.values.get_mut(id.index()) {
             return place.take();

@@ -35,12 +35,10 @@ impl<T: AsRef<Name>, K> Table<T, K> {
         Self { items: Arena::default(), index: HashTable::new(), hasher }
     }
 
-    #[inline]
     pub(crate) fn hash(&self, name: &Name) -> NameHash {
         NameHash(self.hasher.hash_one(name) as u32)
     }
 
-    #[inline]
     pub(crate) fn find(&self, hash: NameHash, name: &Name) -> Option<Id<K>> {
         let entry = self.index.find(hash.wide(), |&(_, id)| self.items[id].as_ref() == name);
         entry.map(|&(_, id)| id)

@@ -41,17 +41,14 @@ pub(crate) struct Tournament<K, T> {
 
 impl<K: Key, T> Tournament<K, T> {
     /// The item whose key precedes all others.
-    #[inline]
     pub(crate) fn first(&self) -> Option<(K, Id<T>)> {
         Some(self.entries[*self.winners.get(1)? as usize])
     }
 
-    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
-    #[inline]
     pub(crate) fn key(&self, seat: Seat) -> K {
         self.entries[seat.index()].0
     }
@@ -92,7 +89,6 @@ impl<K: Key, T> Tournament<K, T> {
         }
     }
 
-    #[inline]
     pub(crate) fn update(&mut self, seat: Seat, key: K) {
         self.entries[seat.index()].0 = key;
         self.replay(seat);

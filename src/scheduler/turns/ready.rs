@@ -108,7 +108,6 @@ pub(crate) struct Turns {
 }
 
 impl Turns {
-    #[inline]
     pub(crate) fn is_in_use(&self) -> bool {
         !self.open.is_empty()
     }

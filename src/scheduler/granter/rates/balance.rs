@@ -93,7 +93,6 @@ impl Balance {
         }
     }
 
-    #[inline]
     pub(super) fn correct(
         &mut self,
         taken: Tokens,
@@ -144,7 +143,6 @@ impl Balance {
     }
 
     /// When the prediction lets a request of this cost start.
-    #[inline]
     pub(super) fn expected_at(&self, cost: u64, now: Time) -> Time {
         let Some(shared) = &self.shared else { return now };
         shared.expected.ready_at(Tokens::default(), cost, now).min(shared.lapses_at).max(now)

@@ -95,7 +95,6 @@ impl Rates {
                 || self.pace(now).is_some())
     }
 
-    #[inline]
     pub(crate) fn next_wake(&self) -> Time {
         self.next_wake
     }

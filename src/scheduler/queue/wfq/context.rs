@@ -35,7 +35,6 @@ pub(crate) struct Adjustment {
 impl ChargeContext {
     /// For a request that has added `load` since `started`. `final_cost` is `None` if it never ran,
     /// and so costs nothing.
-    #[inline]
     pub(crate) fn final_charge(
         &self,
         load: u64,
@@ -77,18 +76,15 @@ impl ContendedClock {
         Self { charge, nanos: 0, micros: 0, era: 0, ready_flows: 0, may_have_debts: false }
     }
 
-    #[inline]
     pub(crate) fn is_contended(&self) -> bool {
         self.ready_flows > 0
     }
 
-    #[inline]
     pub(crate) fn advance(&mut self, nanos: u64) {
         self.nanos += nanos;
         self.micros = self.nanos / 1000;
     }
 
-    #[inline]
     pub(crate) fn context(&self, typical_hold: u64) -> ChargeContext {
         let Self { charge, micros: now, era, .. } = *self;
         ChargeContext { charge, now, era, contended: self.is_contended(), typical_hold }
@@ -104,7 +100,6 @@ impl ContendedClock {
     }
 
     /// Voids every debt without visiting any: each share notices when it is next touched.
-    #[inline]
     pub(crate) fn start_era(&mut self) {
         if self.may_have_debts {
             self.advance(1000);

@@ -37,12 +37,10 @@ impl VirtualClock {
         }
     }
 
-    #[inline]
     pub(super) fn activate(&mut self, weight: Weight) {
         self.active_weight = self.active_weight.wrapping_add(scaled(weight));
     }
 
-    #[inline]
     pub(super) fn deactivate(&mut self, weight: Weight) {
         self.active_weight = self.active_weight.wrapping_sub(scaled(weight));
     }
@@ -129,7 +127,6 @@ impl VirtualClock {
     }
 }
 
-#[inline]
 fn scaled(weight: Weight) -> u64 {
     (weight.get() * WEIGHT_SCALE) as i64 as u64
 }

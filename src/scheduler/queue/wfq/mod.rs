@@ -51,7 +51,6 @@ impl Key for Priority {
     const LAST: Self = Self { key: Virtual::MAX, order: u64::MAX };
 
     /// The second comparison could be `==`, but `<=` takes fewer instructions.
-    #[inline]
     fn precedes(&self, other: &Self) -> bool {
         self.key < other.key || (self.key <= other.key && self.order < other.order)
     }
@@ -76,7 +75,6 @@ pub(super) struct Level {
 impl Level {
     /// Stores a member's present key. An unchanged one goes behind its equals, so that requests that
     /// cost nothing still take turns.
-    #[inline]
     fn rekey<T>(&mut self, member: &Node<T>, last_order: &mut u64, context: &ChargeContext) {
         *last_order += 1;
         let turn = Priority { key: member.share.key(context), order: *last_order };
@@ -192,7 +190,6 @@ impl<T> Tree<T> {
         self.nodes[id].share.running > 0
     }
 
-    #[inline]
     pub(super) fn is_in(&self, id: NodeId, set: Set) -> bool {
         self.nodes[id].seats[set as usize].is_some()
     }
@@ -248,7 +245,6 @@ impl<T> Tree<T> {
     }
 
     /// The leaf of the set under `root` whose turn it is.
-    #[inline]
     pub(super) fn pick(
         &mut self,
         root: LevelId,
@@ -271,7 +267,6 @@ impl<T> Tree<T> {
     }
 
     /// A request of the leaf takes a slot. A leaf that it waited in must still be ready.
-    #[inline]
     pub(super) fn start(
         &mut self,
         leaf: NodeId,
@@ -329,7 +324,6 @@ impl<T> Tree<T> {
     }
 
     /// A request gives up its slot.
-    #[inline]
     pub(super) fn finish(
         &mut self,
         leaf: NodeId,
@@ -402,7 +396,6 @@ impl<T> Tree<T> {
     }
 }
 
-#[inline]
 fn apply(share: &mut Share, change: Adjustment, context: &ChargeContext) {
     share.sync(context);
     share.load -= change.load_removed;
@@ -417,7 +410,6 @@ fn apply(share: &mut Share, change: Adjustment, context: &ChargeContext) {
 impl<T> std::ops::Index<NodeId> for Tree<T> {
     type Output = T;
 
-    #[inline]
     fn index(&self, id: NodeId) -> &T {
         match &self.nodes[id].role {
             Role::Leaf(leaf) => leaf,
@@ -427,7 +419,6 @@ impl<T> std::ops::Index<NodeId> for Tree<T> {
 }
 
 impl<T> std::ops::IndexMut<NodeId> for Tree<T> {
-    #[inline]
     fn index_mut(&mut self, id: NodeId) -> &mut T {
         match &mut self.nodes[id].role {
             Role::Leaf(leaf) => leaf,

@@ -39,7 +39,6 @@ impl Share {
         }
     }
 
-    #[inline]
     pub(super) fn weight(&self) -> Weight {
         self.weight
     }
@@ -49,7 +48,6 @@ impl Share {
     }
 
     /// Brings the tag up to date. It must be before the load or the weight changes.
-    #[inline]
     pub(super) fn sync(&mut self, context: &ChargeContext) {
         if self.synced_at == context.now {
             return;
@@ -63,7 +61,6 @@ impl Share {
         self.synced_at = context.now;
     }
 
-    #[inline]
     pub(super) fn per_weight(&self, work: u128) -> Virtual {
         match u64::try_from(work) {
             Ok(work) => u128::from(work) * u128::from(self.stride),
@@ -71,7 +68,6 @@ impl Share {
         }
     }
 
-    #[inline]
     pub(super) fn add(&mut self, work: u128) {
         self.tag = self.tag.saturating_add(self.per_weight(work));
     }
@@ -87,7 +83,6 @@ impl Share {
 
     /// The order of service, least first. What is running counts in advance, or one share would
     /// take every free slot before its first charge arrived.
-    #[inline]
     pub(super) fn key(&self, context: &ChargeContext) -> Virtual {
         let outstanding = match context.charge {
             Charge::SlotTime => u128::from(self.load) * u128::from(context.typical_hold),
@@ -97,7 +92,6 @@ impl Share {
     }
 
     /// Takes away any credit beyond `allowance` that dates from before the share began to wait.
-    #[inline]
     pub(super) fn limit_credit(&mut self, allowance: Virtual, context: &ChargeContext) {
         // A provisional cost is paid for out of the credit that built up while its request ran.
         let paid = match context.charge {
