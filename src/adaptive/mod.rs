@@ -63,7 +63,7 @@ pub(crate) struct Limiter {
     pub(crate) mode: Mode,
     /// It exists while some limit is more than pacing.
     steering: Option<Steering>,
-    /// Whether the baselines may have been learned in a flood, because nothing was paced then.
+    /// Whether a baseline may have been learned in a flood, because the flood was there first.
     has_doubts: bool,
     stepped: f64,
 }
@@ -103,6 +103,7 @@ impl Limiter {
     /// Paces a route that has reached its threshold.
     pub(crate) fn pace(&mut self, route: usize, now: f64) {
         if self.mode == Mode::Enforcing {
+            self.has_doubts |= self.routes[route].hold_time() == 0.0;
             self.limits.add(&mut self.routes[route], now);
         }
     }
@@ -208,7 +209,8 @@ impl Limiter {
 
     /// Holds a hog back for a moment, once, to learn whether its route's baseline includes a queue.
     fn check_baseline(&mut self, now: f64) {
-        let is_loaded = |route: &Route| f64::from(route.in_flight) > with_chance(LIGHT_LOAD.into());
+        let load = |route: &Route| route.proven_load.max(route.in_flight.into());
+        let is_loaded = |route: &Route| load(route) > with_chance(LIGHT_LOAD.into());
         let is_unknown = |route: &Route| is_loaded(route) && route.hold_time() == 0.0;
         if self.routes.iter().any(is_unknown) || self.limits.iter().next().is_some() {
             return;
@@ -219,7 +221,7 @@ impl Limiter {
         let Some((hog, route)) = due.find_map(|it| Some((it.history.main_tenant()?, it))) else {
             return;
         };
-        self.limits.impose(route, route.in_flight.into(), Some(hog), now);
+        self.limits.impose(route, load(route), Some(hog), now);
         self.limits.steered_mut().for_each(Limit::start_afresh);
         let plant = &mut Plant { routes: &mut self.routes, limits: &mut self.limits, now };
         self.steering.insert(Steering::new(now, now)).dip(plant);

@@ -208,12 +208,11 @@ impl Lender<'_> {
             account.credits += 1;
         }
         let route = lent.route.map(|index| &mut shard.routes[usize::from(index)]).map(|count| {
-            // The start is counted again below.
-            count.starts = count.starts.saturating_sub(1);
-            scheduler
-                .granter
-                .rates
-                .count_starts(report(count, &mut scheduler.ledger.routes), started);
+            // The route hears of this start again below, and the pacer does not.
+            let own = count.starts.min(1);
+            count.starts -= own;
+            let starts = own + report(count, &mut scheduler.ledger.routes);
+            scheduler.granter.rates.count_starts(starts, started);
             count.id
         });
 

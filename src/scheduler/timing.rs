@@ -170,7 +170,7 @@ impl Timing {
         granter: &mut Granter,
     ) {
         if ledger.requests[id].route.is_some() {
-            let serial = granter.rates.count_starts(1, ledger.clock.now());
+            let serial = granter.rates.count_starts(0, ledger.clock.now());
             self.running.insert(id, Start { at, serial, ..Start::default() });
         }
     }

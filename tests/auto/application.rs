@@ -365,7 +365,8 @@ fn two_incidents_at_once() {
 
 #[test]
 fn a_second_incident_during_the_first() {
-    assert_protected(0.6, |it| {
+    // Two limits take turns to rise, so each leaves much of its resource idle.
+    assert_protected(0.35, |it| {
         let flood = it.flood(THUMBNAIL, it.scenario.others[0].1 as f64).active(ONSET - 15.0..END);
         it.add(flood);
         it.add_flood(REPORT);

@@ -11,7 +11,7 @@ use crate::support::between;
 /// The length of a run, in mean service times. An overloaded one is measured after the first third.
 const LENGTH: f64 = 900.0;
 
-pub fn scenario(seed: u64, is_healthy: bool) -> Scenario {
+fn scenario(seed: u64, is_healthy: bool) -> Scenario {
     let rng = &mut Rng::with_seed(seed);
     let (slots, unit) = (between(rng, 4.0, 128.0) as usize, between(rng, 0.001, 10.0));
     let traffic = |rng: &mut Rng, load: f64, from: f64, until: f64| {

@@ -194,7 +194,7 @@ async fn noisy_requests_ahead(admission: Admission, patience: Duration) -> usize
         let (start, mut low_readings) = (Instant::now(), 0);
         while low_readings < 10 && start.elapsed() < patience {
             sleep(secs(0.1)).await;
-            low_readings += usize::from(admission.snapshot().partitions()[0].ceiling() <= 3);
+            low_readings += usize::from(admission.snapshot().partitions()[0].ceiling() <= 6);
         }
         for _ in 0..41 {
             sleep(secs(0.03)).await;

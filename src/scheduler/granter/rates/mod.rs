@@ -288,7 +288,7 @@ impl Rates {
 
     /// Counts requests that begin to run. Returns the last one's serial number, for a later `refused`.
     pub(crate) fn count_starts(&mut self, count: u32, now: Time) -> u64 {
-        self.pacer.as_mut().filter(|_| count > 0).map_or(0, |pacer| pacer.count_starts(count, now))
+        self.pacer.as_mut().map_or(0, |pacer| pacer.count_starts(count, now))
     }
 
     /// The upstream has asked for a pause, or has refused a request that was being timed, or both.

@@ -111,6 +111,7 @@ impl Pacer {
     pub(super) fn count_starts(&mut self, count: u32, now: Time) -> u64 {
         let here = Mark { time: now, serial: self.started, accepted: self.started - self.refused };
         match self.estimate {
+            _ if count == 0 => return self.started,
             None if now > self.last_start.plus(HORIZON) || self.started == 0 => {
                 (self.older, self.newer) = (here, here)
             }
