@@ -246,6 +246,7 @@ fn a_busy_tenant_that_makes_up_groups_takes_no_more_memory_for_more_of_them() {
         });
         memory.bytes_max
     };
-    let (many, few) = (peak(5000), peak(500));
+    // A hash table may double once, at a random time, when deletions have used up its spare room.
+    let (many, few) = (peak(50_000), peak(10_000));
     assert!(many <= few, "{many} against {few}");
 }

@@ -51,7 +51,7 @@ pub struct Dispatcher {
     call: Option<Call>,
 }
 
-pub(super) struct Shared {
+struct Shared {
     admission: Admission,
     state: Mutex<Members>,
 }

@@ -292,3 +292,72 @@ fn a_larger_share_of_a_cap_against_acquire() {
     });
     assert_eq!(had_to_wait, [false, true]);
 }
+
+/// Leaves the thread's shard with credits for `ticket()`.
+fn borrow_credits(admission: &Admission) {
+    drop([(); 2].map(|()| admission.try_acquire(ticket()).unwrap()));
+}
+
+fn is_lent(permit: &crate::Permit) -> bool {
+    permit.handle.as_ref().is_some_and(|handle| handle.request.shard().is_some())
+}
+
+#[test]
+fn a_start_on_a_shard_against_the_recall_for_a_wide_request() {
+    let outcomes = explore(4, |admission| {
+        borrow_credits(admission);
+        let rival = admission.clone();
+        let wide = spawn(move || {
+            SHARD.with(|shard| shard.set(1));
+            rival.try_acquire(Ticket::new("rival").slots(4)).ok()
+        });
+        let (narrow, wide) = (admission.try_acquire(ticket()).ok(), wide.join().unwrap());
+        assert!(narrow.is_some() != wide.is_some(), "the ceiling is exceeded, or slots are idle");
+        narrow.map(|permit| is_lent(&permit))
+    });
+    assert!(outcomes.contains(&None) && outcomes.contains(&Some(true)));
+}
+
+#[test]
+fn a_release_on_a_shard_against_the_request_that_waits_for_it() {
+    let had_to_wait = explore(4, |admission| {
+        borrow_credits(admission);
+        let permit = admission.try_acquire(ticket()).unwrap();
+        assert!(is_lent(&permit));
+        let release = spawn(move || drop(permit));
+        let waiter = admission.acquire(Ticket::new("rival").slots(4));
+        let (_, queued) = counts(admission);
+        drop(block_on(waiter).unwrap());
+        release.join().unwrap();
+        queued == 1
+    });
+    assert_eq!(had_to_wait, [false, true]);
+}
+
+#[test]
+fn a_start_on_a_shard_against_a_block() {
+    let admitted = explore(4, |admission| {
+        borrow_credits(admission);
+        let client = admission.clone();
+        let early = spawn(move || client.try_acquire(ticket()).is_ok());
+        admission.set_override("acme", Override::block());
+        assert_eq!(admission.try_acquire(ticket()).unwrap_err().reason(), Reason::Blocked);
+        early.join().unwrap()
+    });
+    assert_eq!(admitted, [false, true]);
+}
+
+#[test]
+fn a_guard_against_a_release_on_a_shard() {
+    let guarded = explore(4, |admission| {
+        borrow_credits(admission);
+        let permit = admission.try_acquire(ticket()).unwrap();
+        let meter = permit.meter();
+        let release = spawn(move || drop(permit));
+        let guard = meter.guard();
+        release.join().unwrap();
+        assert_eq!(counts(admission).0, usize::from(guard.is_some()));
+        guard.is_some()
+    });
+    assert_eq!(guarded, [false, true]);
+}

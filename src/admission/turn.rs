@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use super::Permit;
 use super::directory::ShardRef;
-use super::dispatcher::Shared;
 use super::request::Phase;
 use crate::scheduler::{ClaimRef, ClaimResult};
 use crate::ticket::Ticket;
@@ -20,13 +19,13 @@ pub struct Turn {
     result: ClaimResult,
     ticket: Ticket,
     permit: Permit,
-    /// The claim refers to the dispatcher's backlog.
-    _dispatcher: Arc<Shared>,
+    /// This keeps alive the dispatcher's backlog, which the claim refers to.
+    _dispatcher: Arc<dyn Send + Sync>,
 }
 
 impl Turn {
     pub(super) fn new(
-        dispatcher: Arc<Shared>,
+        dispatcher: Arc<dyn Send + Sync>,
         partition: Arc<ShardRef>,
         claim: ClaimRef,
         ticket: Ticket,

@@ -23,7 +23,7 @@ pub(super) struct Rival {
 }
 
 impl Rival {
-    /// Its field in the hash of demands. The default class has no prefix, as in release 0.1.
+    /// Its field in the hash of demands. The default class has no prefix.
     pub(super) fn field(&self) -> Vec<u8> {
         let class: &[u8] = PerClass([&b"B"[..], b"", b"I", b"S"])[self.class];
         [class, if self.is_group { b"g" } else { b"t" }, self.name.as_bytes()].concat()
@@ -51,7 +51,7 @@ impl Default for Split {
 
 impl Split {
     /// `totals` are the whole fleet's demands from the busiest.
-    pub(super) fn new(demand: &Demand, totals: &[i64], levels: PerClass<f64>) -> Self {
+    pub(super) fn new(demand: &ReplicaDemand, totals: &[i64], levels: PerClass<f64>) -> Self {
         let mut split = Self { levels, ..Self::default() };
         for ((rival, here), &total) in demand.busiest.iter().zip(totals) {
             let part = Some(*here as f64 / total as f64).filter(|&part| part > 0.0 && part < 1.0);
@@ -86,7 +86,7 @@ pub(super) struct Claimant<'a> {
 }
 
 #[derive(Default)]
-pub(super) struct Demand {
+pub(super) struct ReplicaDemand {
     pub(super) classes: PerClass<ClassDemand>,
     pub(super) busiest: Vec<(Rival, usize)>,
     /// Whether a request lacks nothing but a slot.
@@ -104,7 +104,7 @@ struct GroupDemand {
     held: f64,
 }
 
-impl Demand {
+impl ReplicaDemand {
     pub(super) fn of<'a>(
         tenants: impl Iterator<Item = Claimant<'a>>,
         split: &Split,

@@ -6,7 +6,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::caps::{CapAnswer, Caps};
-use super::demand::{Claimant, Demand, Split};
+use super::demand::{Claimant, ReplicaDemand, Split};
 use super::keys::Keys;
 use super::link::{Failure, Link};
 use super::prices::Prices;
@@ -171,7 +171,7 @@ impl Member {
             wants_standby: false,
             totals,
             prices,
-            demand: Demand::of(claimants, &self.split, levels.capacity),
+            demand: ReplicaDemand::of(claimants, &self.split, levels.capacity),
             caps,
             rates: self.handle.take_rate_use(RATE_LIMITED_TENANTS),
         })

@@ -4,7 +4,7 @@
 local leases_key, reports_key, demands_key, buckets_key = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local EXPIRY, WARM_UNTIL, TICK, GRANTED, HELD, CEILING, DEMAND, MET, UNMET_WEIGHT, WEIGHT =
   1, 2, 3, 4, 5, 6, 7, 8, 9, 10
--- A lease of release 0.1 lacks these. One without CLASSES has all its demand in the default class.
+-- A lease without CLASSES has all its demand in the default class.
 local WANTS_STANDBY, EMPTY_HANDED, LOG_PRICES, PRICES, OPEN_GRANTED, OPEN_HELD, CLASSES = 11, 12, 13, 14, 15, 16, 17
 local DEFAULT_CLASS, TOP_CLASS = 2, 4
 
@@ -42,7 +42,7 @@ local format = string.format
 -- Sums over leases. Every share below is linear in them, so one pass gives this replica's place in a row.
 
 local function new_sum()
-  local sum = { replicas = 0, idle = 0, idle_standby = 0, busy_standby = 0, current = 0, empty_handed = 0,
+  local sum = { replicas = 0, idle = 0, idle_standby = 0, busy_standby = 0, empty_handed = 0,
     log_prices = 0, prices = 0 }
   for class = 1, TOP_CLASS do sum[class] = { demand = 0, met = 0, unmet_weight = 0, weight = 0 } end
   return sum
@@ -58,10 +58,8 @@ local function add(sum, lease)
     local kind = lease[DEMAND] == 0 and 'idle_standby' or 'busy_standby'
     sum[kind] = sum[kind] + 1
   end
-  if lease[PRICES] then
-    sum.current, sum.empty_handed = sum.current + 1, sum.empty_handed + lease[EMPTY_HANDED]
-    sum.log_prices, sum.prices = sum.log_prices + lease[LOG_PRICES], sum.prices + lease[PRICES]
-  end
+  sum.empty_handed = sum.empty_handed + lease[EMPTY_HANDED]
+  sum.log_prices, sum.prices = sum.log_prices + lease[LOG_PRICES], sum.prices + lease[PRICES]
   if lease[CLASSES] then
     for _, part in ipairs(lease[CLASSES]) do add_demand(sum[part[1]], part[2], part[3], part[4], part[5]) end
   else
@@ -91,7 +89,7 @@ for i = 1, #stored, 2 do
     else
       add(replica < id and before or after, lease)
       held_by_others = held_by_others + lease[HELD]
-      open_held_by_others = open_held_by_others + (lease[OPEN_HELD] or lease[HELD])
+      open_held_by_others = open_held_by_others + lease[OPEN_HELD]
       if lease[CEILING] < ceiling then ceiling = lease[CEILING] end
       if lease[EXPIRY] > last_expiry then last_expiry = lease[EXPIRY] end
     end
@@ -134,7 +132,7 @@ left = left - headroom
 -- Headroom goes first to where tenants with nothing in flight are waiting.
 local claimed = math.min(headroom, all.empty_handed)
 local my_headroom = rounded(function(sum)
-  return claimed * sum.empty_handed / math.max(all.empty_handed, 1) + (headroom - claimed) * sum.current / all.current
+  return claimed * sum.empty_handed / math.max(all.empty_handed, 1) + (headroom - claimed) * sum.replicas / all.replicas
 end, FIXED)
 
 -- The rest, by strict priority. Lower classes keep the share that promotion would give them.
@@ -177,7 +175,7 @@ end, SHIFTING)
 local my_reserved, my_spare, spare, open_in_flight = {}, my_headroom, headroom, 0
 local is_spare_awaited = mine[EMPTY_HANDED] > 0 and mine[EMPTY_HANDED] <= my_headroom
 for class = 1, TOP_CLASS do
-  local free = rounded(function(sum) return unused[class] * sum.current / all.current end, FIXED)
+  local free = rounded(function(sum) return unused[class] * sum.replicas / all.replicas end, FIXED)
   local used = rounded(function(sum) return reserved[class] * due(sum, class) / math.max(allotted[class], 1e-9) end, SHIFTING)
   target, my_reserved[class] = target + free, free + used
   my_spare, spare = my_spare + free + used, spare + unused[class] + reserved[class]

@@ -7,7 +7,7 @@ use redis::{Cmd, FromRedisValue, ParsingError, Value};
 use rmp::encode::{self, ByteBuf};
 
 use super::caps::CapClaim;
-use super::demand::{ClassDemand, Demand};
+use super::demand::{ClassDemand, ReplicaDemand};
 use super::keys::Keys;
 use super::link::Lua;
 use super::prices::PriceSample;
@@ -31,7 +31,7 @@ pub(super) struct Report {
     pub(super) wants_standby: bool,
     pub(super) totals: Totals,
     pub(super) prices: PriceSample,
-    pub(super) demand: Demand,
+    pub(super) demand: ReplicaDemand,
     pub(super) caps: Vec<CapClaim>,
     /// The partition's has no name.
     pub(super) rates: Vec<(Option<Name>, RateUse)>,
@@ -47,7 +47,7 @@ impl Report {
         let slots = |slots: usize| slots.min(u32::MAX as usize);
         call.arg(&[self.using, self.fallback, self.fleet_ceiling].map(slots));
 
-        let Demand { classes, awaits_slot, empty_handed, .. } = &self.demand;
+        let ReplicaDemand { classes, awaits_slot, empty_handed, .. } = &self.demand;
         let figures =
             |class: ClassDemand| [class.slots, class.met, class.unmet_weight, class.weight];
         let sum = |field: usize| classes.0.iter().map(|&class| figures(class)[field]).sum::<f64>();

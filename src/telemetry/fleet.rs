@@ -4,12 +4,13 @@ use std::fmt;
 
 use super::PartitionSeries;
 use super::log::TARGET;
-use super::names::{self, Metric, Scope};
+use super::names::{self, Metric};
+use super::register::PartitionLabels;
 use crate::name::Name;
 
 pub(crate) struct FleetSeries {
     partition: Name,
-    scope: Scope,
+    scope: PartitionLabels,
     is_on_fallback: bool,
 }
 

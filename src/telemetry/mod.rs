@@ -7,6 +7,7 @@ pub(crate) mod llm;
 pub(crate) mod log;
 mod named;
 mod names;
+mod register;
 #[cfg(feature = "scrape-no-provider")]
 pub(crate) mod scrape;
 mod series;

@@ -4,7 +4,8 @@ use std::sync::OnceLock;
 
 use metrics::{Counter, Histogram, Label};
 
-use super::names::{self, Metric, OTHER, Scope};
+use super::names::{self, Metric, OTHER};
+use super::register::PartitionLabels;
 use crate::name::Name;
 use crate::policy::Rules;
 use crate::scheduler::{Event, Kind, Labels};
@@ -37,7 +38,12 @@ impl Outcomes {
 }
 
 impl Breakdown {
-    fn new(scope: &Scope, label: &'static str, names: &[Name], metrics: [Metric; 3]) -> Self {
+    fn new(
+        scope: &PartitionLabels,
+        label: &'static str,
+        names: &[Name],
+        metrics: [Metric; 3],
+    ) -> Self {
         let values =
             names.iter().map(|name| name.as_str()).chain((!names.is_empty()).then_some(OTHER));
         let outcomes = values.map(|value| {
@@ -72,7 +78,7 @@ struct ProfileSeries {
 }
 
 impl ProfileSeries {
-    fn new(scope: &Scope, profile: &str) -> Self {
+    fn new(scope: &PartitionLabels, profile: &str) -> Self {
         let labels = || scope.with(&[("profile", profile)]);
         Self {
             provisional_cost: names::PROVISIONAL_COST.counter(labels()),
@@ -105,7 +111,7 @@ pub(crate) struct NamedSeries {
 }
 
 impl NamedSeries {
-    pub(super) fn new(scope: &Scope, rules: &Rules) -> Self {
+    pub(super) fn new(scope: &PartitionLabels, rules: &Rules) -> Self {
         let by_tenant =
             [names::TENANT_ADMITTED, names::TENANT_REJECTED, names::TENANT_SETTLED_COST];
         let by_tier = [names::TIER_ADMITTED, names::TIER_REJECTED, names::TIER_SETTLED_COST];

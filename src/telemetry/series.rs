@@ -7,7 +7,8 @@ use arc_swap::ArcSwap;
 use metrics::{Counter, Gauge, Histogram, Label};
 
 use super::named::NamedSeries;
-use super::names::{self, Scope};
+use super::names;
+use super::register::PartitionLabels;
 use crate::decision::Decision;
 use crate::name::Name;
 use crate::policy::Rules;
@@ -33,7 +34,7 @@ struct ClassSeries {
 }
 
 impl ClassSeries {
-    fn new(scope: &Scope, class: Class) -> Self {
+    fn new(scope: &PartitionLabels, class: Class) -> Self {
         let class = ("class", class.as_str());
         let labels = || scope.with(&[class]);
         let because = |reason: Reason| scope.with(&[class, ("reason", reason.as_str())]);
@@ -88,7 +89,7 @@ struct Handles {
 }
 
 impl Handles {
-    fn new(scope: &Scope) -> Self {
+    fn new(scope: &PartitionLabels) -> Self {
         Self {
             classes: PerClass::from_fn(|class| ClassSeries::new(scope, class)),
             exempt: names::EXEMPT.counter(scope.with(&[])),
@@ -104,7 +105,7 @@ impl Handles {
 
 /// The series that last as long as their partition.
 pub(crate) struct PartitionSeries {
-    pub(super) scope: Scope,
+    pub(super) scope: PartitionLabels,
     /// The first handles are kept here, so that a request needs no reference count for them.
     first: Handles,
     named: NamedSeries,
@@ -115,7 +116,8 @@ pub(crate) struct PartitionSeries {
 impl PartitionSeries {
     pub(crate) fn new(rules: &Rules, partition: &Name) -> Self {
         let label = |key, name: &Name| Label::new(key, name.as_str().to_owned());
-        let scope = Scope([label("admission", &rules.name), label("partition", partition)]);
+        let scope =
+            PartitionLabels([label("admission", &rules.name), label("partition", partition)]);
         let (first, named) = (Handles::new(&scope), NamedSeries::new(&scope, rules));
         Self { scope, first, named, latest: OnceLock::new() }
     }

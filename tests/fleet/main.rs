@@ -10,10 +10,10 @@ mod policy;
 #[path = "../../examples/fleet/server.rs"]
 mod server;
 mod shares;
+mod stored;
 #[path = "../support/mod.rs"]
 mod support;
 mod topologies;
-mod upgrade;
 
 use std::collections::HashMap;
 use std::time::Duration;

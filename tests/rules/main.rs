@@ -16,6 +16,7 @@ mod queueing;
 mod rates;
 mod reconfigure;
 mod revocation;
+mod shards;
 mod spare_slots;
 mod subtenants;
 #[path = "../support/mod.rs"]

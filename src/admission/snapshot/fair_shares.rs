@@ -5,12 +5,12 @@ use crate::name::NameMap;
 use crate::scheduler::{GroupReport, TenantReport};
 
 #[derive(Clone, Copy)]
-struct Claim {
+struct Entitlement {
     weight: f64,
     demand: f64,
 }
 
-impl Claim {
+impl Entitlement {
     fn of(tenant: &TenantReport) -> Self {
         Self { weight: tenant.weight, demand: tenant.usable() as f64 }
     }
@@ -21,7 +21,7 @@ impl Claim {
 }
 
 /// The slots per weight at which `supply` runs out. Those who ask for less leave the rest to others.
-fn water_level(mut supply: f64, claims: &mut [Claim]) -> f64 {
+fn water_level(mut supply: f64, claims: &mut [Entitlement]) -> f64 {
     claims.sort_unstable_by(|a, b| (a.demand / a.weight).total_cmp(&(b.demand / b.weight)));
     let mut weight: f64 = claims.iter().map(|claim| claim.weight).sum();
     for claim in claims {
@@ -36,13 +36,13 @@ fn water_level(mut supply: f64, claims: &mut [Claim]) -> f64 {
 /// The claims of all tenants that have requests.
 #[derive(Default)]
 pub(super) struct Claims {
-    ungrouped: Vec<Claim>,
-    groups: NameMap<(Claim, Vec<Claim>)>,
+    ungrouped: Vec<Entitlement>,
+    groups: NameMap<(Entitlement, Vec<Entitlement>)>,
 }
 
 impl Claims {
     pub(super) fn add(&mut self, tenant: &TenantReport) {
-        let claim = Claim::of(tenant);
+        let claim = Entitlement::of(tenant);
         match &tenant.group {
             _ if claim.demand == 0.0 => {}
             None => self.ungrouped.push(claim),
@@ -50,7 +50,7 @@ impl Claims {
                 let (group, members) = self
                     .groups
                     .entry(name.clone())
-                    .or_insert((Claim { weight: *weight, demand: 0.0 }, Vec::new()));
+                    .or_insert((Entitlement { weight: *weight, demand: 0.0 }, Vec::new()));
                 group.demand += claim.demand;
                 members.push(claim);
             }
@@ -70,7 +70,7 @@ impl Claims {
                     Some((group, members)) => water_level(group.at(level), members),
                     None => level,
                 };
-            Claim::of(tenant).at(level) / in_use.max(1.0)
+            Entitlement::of(tenant).at(level) / in_use.max(1.0)
         }
     }
 }

@@ -4,6 +4,7 @@
 
 mod operations;
 mod reference;
+mod shards;
 
 use std::time::Duration;
 
@@ -12,12 +13,14 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use self::operations::{Constants, Operation, Setup, constants, operation, setup};
 use self::reference::{Reference, Stage};
+use self::shards::Shards;
 use super::{
-    Allocation, CapShares, Chore, Event, Events, Kind, Outcome, Patience, Scheduler, Throttle, Time,
+    Allocation, CapShares, Chore, Event, Events, Kind, Outcome, Patience, RequestId, Scheduler,
+    Throttle, Time,
 };
 use crate::name::Name;
-
-use crate::rejection::Reason;
+use crate::rejection::{Reason, Verdict};
+use crate::ticket::Ticket;
 
 fn take(events: &mut Events) -> Vec<Event> {
     let events = std::mem::take(events);
@@ -35,6 +38,7 @@ fn is_held(stage: Stage) -> bool {
 struct Run {
     scheduler: Scheduler,
     reference: Reference,
+    shards: Shards,
     constants: Constants,
     now: Time,
 }
@@ -43,7 +47,8 @@ impl Run {
     fn new(setup: &Setup, constants: Constants) -> Self {
         let (rules, limits) = setup.build(constants);
         let reference = Reference::new(rules.clone(), limits.clone());
-        Self { scheduler: Scheduler::new(rules, limits, 7), reference, constants, now: Time::ZERO }
+        let (scheduler, shards) = (Scheduler::new(rules, limits, 7), Shards::default());
+        Self { scheduler, reference, shards, constants, now: Time::ZERO }
     }
 
     /// The position in the reference of the nth request, counting round, whose stage is wanted.
@@ -61,11 +66,46 @@ impl Run {
         self.scheduler.tick(self.now, &mut events);
         self.reference.begin(self.now);
         self.reference.follow(&take(&mut events));
+        self.recall_if_due();
         self.reference.check_nothing_is_overdue();
 
         self.apply(operation, &mut events);
+        self.recall_if_due();
         self.scheduler.trim();
-        self.reference.check(&mut self.scheduler);
+        self.reference.check(&mut self.scheduler, &self.shards.lent());
+    }
+
+    fn recall(&mut self) {
+        self.shards.recall(&mut self.scheduler, &mut self.reference, self.now);
+    }
+
+    fn recall_if_due(&mut self) {
+        if self.scheduler.lender().must_recall() {
+            self.recall();
+        }
+    }
+
+    fn arrive(
+        &mut self,
+        ticket: &Ticket,
+        patience: Patience,
+        events: &mut Events,
+    ) -> Result<RequestId, Verdict> {
+        let outcome = self.scheduler.arrive(ticket, patience, events).or_else(|| {
+            self.recall();
+            self.scheduler.arrive(ticket, patience, events)
+        });
+        outcome.unwrap().map(|request| request.id)
+    }
+
+    /// Returns the request, if it runs.
+    fn try_run(&mut self, ticket: &Ticket, events: &mut Events) -> Option<RequestId> {
+        let result = self.arrive(ticket, Patience::NowOrNever, events);
+        self.reference.try_start(ticket, result, &take(events));
+        let id = result.ok()?;
+        self.reference
+            .poll(self.reference.position(id), self.scheduler.collect(id).map(|_| Ok(())));
+        Some(id)
     }
 
     fn apply(&mut self, operation: &Operation, events: &mut Events) {
@@ -81,25 +121,44 @@ impl Run {
             Operation::Hold(nth) => self.pick(nth, |stage| stage == Stage::Running),
             _ => None,
         };
-        let Self { scheduler, reference, .. } = self;
-        match (operation, target.map(|position| (position, reference.requests[position].id))) {
+        match (operation, target) {
             (Operation::Arrive(ticket), _) => {
-                let result = scheduler
-                    .arrive(ticket, Patience::Waits, events)
-                    .unwrap()
-                    .map(|request| request.id);
-                return reference.arrive(ticket, result, &take(events));
+                let result = self.arrive(ticket, Patience::Waits, events);
+                return self.reference.arrive(ticket, result, &take(events));
             }
             (Operation::TryRun(ticket), _) => {
-                let result = scheduler
-                    .arrive(ticket, Patience::NowOrNever, events)
-                    .unwrap()
-                    .map(|request| request.id);
-                reference.try_start(ticket, result, &take(events));
-                if let Ok(id) = result {
-                    reference.poll(reference.position(id), scheduler.collect(id).map(|_| Ok(())));
-                }
+                self.try_run(ticket, events);
+                return;
             }
+            (Operation::OnShard(shard, ticket), _) => {
+                if !self.shards.start(*shard, ticket, &mut self.reference, self.now) {
+                    if let Some(id) = self.try_run(ticket, events) {
+                        self.shards.borrow(*shard, id, ticket, &mut self.scheduler);
+                    }
+                }
+                return;
+            }
+            (Operation::Release(_), Some(position))
+                if self.shards.finish(position, &mut self.reference, self.now) =>
+            {
+                return;
+            }
+            (_, Some(position)) => {
+                self.shards.take_over(position, &mut self.scheduler, &mut self.reference)
+            }
+            (
+                Operation::Adopt(_)
+                | Operation::Revise(_)
+                | Operation::Reconfigure(_)
+                | Operation::Override { .. }
+                | Operation::Share { .. }
+                | Operation::Close,
+                _,
+            ) => self.recall(),
+            _ => {}
+        }
+        let Self { scheduler, reference, .. } = self;
+        match (operation, target.map(|position| (position, reference.requests[position].id))) {
             (Operation::Adopt(ticket), _) => {
                 let id = scheduler.adopt(ticket, events).id;
                 reference.adopt(ticket, id);
@@ -201,20 +260,34 @@ fn every_decision_agrees_with_the_naive_reference() {
         failure_persistence: None,
         ..Config::default()
     };
+    let (lent, cases) = (std::cell::Cell::new(0), config.cases as usize);
     let runs = (setup(), constants(), vec(operation(), 0..400));
     let result = TestRunner::new(config).run(&runs, |(setup, constants, mut operations)| {
         for operation in operations.iter_mut().filter(|_| !constants.has_subtenants) {
             if let Operation::Arrive(ticket)
             | Operation::TryRun(ticket)
+            | Operation::OnShard(_, ticket)
             | Operation::Adopt(ticket) = operation
             {
                 ticket.subtenant = None;
             }
         }
+        for (nth, operation) in operations.iter_mut().enumerate() {
+            match operation {
+                Operation::Arrive(_) if constants.is_calm && nth % 4 > 0 => {
+                    *operation = Operation::Release(nth)
+                }
+                Operation::OnShard(..) if !constants.is_calm => *operation = Operation::Poll(nth),
+                _ => {}
+            }
+        }
         let mut run = Run::new(&setup, constants);
         operations.iter().for_each(|operation| run.step(operation));
+        lent.set(lent.get() + run.shards.starts);
         run.finish();
         Ok(())
     });
     result.unwrap_or_else(|failure| panic!("{failure}"));
+    println!("{} requests ran on shards", lent.get());
+    assert!(lent.get() > cases, "only {} requests ran on shards", lent.get());
 }

@@ -8,6 +8,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::reference::RATE_LIMITED;
+use super::shards::SHARDS;
 use crate::policy::{Charge, Limits, Rules};
 use crate::scheduler::{Outcome, SpareSlots};
 use crate::ticket::PerClass;
@@ -18,6 +19,8 @@ use crate::{Class, Policy, PolicyBuilder, ProfilePolicy, Rate, TenantPolicy, Tic
 pub(super) enum Operation {
     Arrive(Ticket),
     TryRun(Ticket),
+    /// Starts on the shard with this number if it can, and otherwise borrows for it.
+    OnShard(usize, Ticket),
     Adopt(Ticket),
     Poll(usize),
     Collect(usize),
@@ -30,8 +33,16 @@ pub(super) enum Operation {
     Revise(Option<usize>),
     Reconfigure(Box<Setup>),
     Progress(usize),
-    Override { tenant: &'static str, max_in_flight: Option<u32>, lifetime: Duration, evict: bool },
-    Share { spare: Option<SpareSlots>, cap: Option<u32> },
+    Override {
+        tenant: &'static str,
+        max_in_flight: Option<u32>,
+        lifetime: Duration,
+        evict: bool,
+    },
+    Share {
+        spare: Option<SpareSlots>,
+        cap: Option<u32>,
+    },
     Close,
 }
 
@@ -44,22 +55,37 @@ pub(super) struct Constants {
     charge: Charge,
     rate: Option<Rate>,
     pub(super) has_subtenants: bool,
+    /// Whether there are often free slots, which shards need.
+    pub(super) is_calm: bool,
 }
 
 pub(super) fn constants() -> impl Strategy<Value = Constants> {
     let rate = (select(&[5, 50, 1000]), 1..4u64)
         .prop_map(|(millis, burst)| Rate::new(1, Duration::from_millis(millis)).burst(burst));
-    (select(&[Charge::Cost, Charge::SlotTime]), weighted(0.3, rate), proptest::bool::weighted(0.3))
-        .prop_map(|(charge, rate, has_subtenants)| Constants { charge, rate, has_subtenants })
+    let sometimes = || proptest::bool::weighted(0.3);
+    (select(&[Charge::Cost, Charge::SlotTime]), weighted(0.3, rate), sometimes(), sometimes())
+        .prop_map(|(charge, rate, has_subtenants, is_calm)| Constants {
+            charge,
+            rate,
+            has_subtenants,
+            is_calm,
+        })
 }
 
 impl Setup {
-    pub(super) fn build(&self, Constants { charge, rate, .. }: Constants) -> (Arc<Rules>, Limits) {
+    pub(super) fn build(
+        &self,
+        Constants { charge, rate, is_calm, .. }: Constants,
+    ) -> (Arc<Rules>, Limits) {
         let limit = |policy: PolicyBuilder, rate| {
             policy.tenant(RATE_LIMITED, TenantPolicy::new().request_rate(rate))
         };
-        let rules =
-            rate.into_iter().fold(self.0.clone().charge(charge), limit).build().unwrap().rules;
+        let policy = if is_calm {
+            self.0.clone().capacity(20).max_tracked_tenants(100)
+        } else {
+            self.0.clone()
+        };
+        let rules = rate.into_iter().fold(policy.charge(charge), limit).build().unwrap().rules;
         let limits = rules.partitions.at(0).clone();
         (rules, limits)
     }
@@ -108,7 +134,8 @@ fn ticket() -> impl Strategy<Value = Ticket> {
 
 /// Each option is on in about one policy in five.
 pub(super) fn setup() -> impl Strategy<Value = Setup> {
-    const OPTIONS: [fn(PolicyBuilder, usize) -> PolicyBuilder; 9] = [
+    const OPTIONS: [fn(PolicyBuilder, usize) -> PolicyBuilder; 10] = [
+        |policy, n| policy.default_tenant(TenantPolicy::new().max_in_flight(10 * n)),
         |policy, n| {
             policy
                 .tier("free", TenantPolicy::new().max_in_flight(n).max_class(Class::Default))
@@ -188,6 +215,8 @@ pub(super) fn operation() -> impl Strategy<Value = Operation> {
     prop_oneof![
             360 => ticket().prop_map(Operation::Arrive),
             10 => ticket().prop_map(Operation::TryRun),
+            200 => (0..SHARDS, select(&["a", "a", "a", "a", "b", "d"]), weighted(0.1, ticket()))
+                .prop_map(|(shard, tenant, odd)| Operation::OnShard(shard, odd.unwrap_or(Ticket::new(tenant)))),
             5 => ticket().prop_map(Operation::Adopt),
             50 => nth().prop_map(Operation::Poll),
             160 => nth().prop_map(Operation::Collect),

@@ -5,15 +5,12 @@
 //! that it means the same for any service time and any number of tenants.
 
 use crate::scheduler::clock::Period;
-use crate::ticket::{Class, PerClass};
 
 /// Demand halves once each tenant could have had this many requests.
 const HALF_LIFE_ROUNDS: usize = 12;
 /// A hog that is locked out has no usage, so refusals count too. The cap keeps a quiet tenant that
 /// retries below the hogs that are being served.
 const MAX_REFUSALS: f32 = 6.0;
-/// The typical size is averaged over about this many requests.
-const MEMORY: f32 = 64.0;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Demand {
@@ -59,12 +56,11 @@ impl Demand {
     }
 }
 
-/// The unit of demand, and its clock.
+/// The clock by which demand fades.
 #[derive(Default)]
 pub(super) struct Rounds {
     period: Period,
     finished_in_period: usize,
-    typical_work: PerClass<f32>,
 }
 
 impl Rounds {
@@ -72,15 +68,12 @@ impl Rounds {
         self.period
     }
 
-    /// Counts a request that has ended under contention, and returns its size in typical requests.
-    pub(super) fn finish(&mut self, class: Class, work: f32, rivals: usize) -> f32 {
+    /// Counts a request that has ended under contention.
+    pub(super) fn finish(&mut self, rivals: usize) {
         self.finished_in_period += 1;
         if self.finished_in_period > HALF_LIFE_ROUNDS * rivals {
             (self.period, self.finished_in_period) = (self.period.next(), 0);
         }
-        let typical = &mut self.typical_work[class];
-        *typical += (work - *typical) * if *typical > 0.0 { 1.0 / MEMORY } else { 1.0 };
-        if work > 0.0 { work / *typical } else { 0.0 }
     }
 }
 
@@ -89,26 +82,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn demand_halves_by_rounds_whatever_the_size_of_requests() {
+    fn demand_halves_by_rounds() {
         let (mut rounds, mut demand) = (Rounds::default(), Demand::default());
         (0..100).for_each(|_| demand.count_refusal(rounds.period()));
-        demand.add(rounds.finish(Class::Bulk, 1e9, 50) * 4.0, rounds.period());
+        demand.add(4.0, rounds.period());
         assert_eq!((demand.served(), demand.refusals()), (4.0, MAX_REFUSALS));
-        (0..HALF_LIFE_ROUNDS * 50).for_each(|_| _ = rounds.finish(Class::Bulk, 1e9, 50));
+        (0..=HALF_LIFE_ROUNDS * 50).for_each(|_| rounds.finish(50));
         assert_eq!(demand.at(rounds.period()).served(), 2.0);
     }
 
     #[test]
-    fn refusals_fade_too_and_a_request_is_sized_against_the_recent_ones() {
+    fn refusals_fade_too() {
         let (mut demand, now) = (Demand::default(), Period::default());
         let is_often = [(); 3].map(|()| {
             demand.count_refusal(now);
             demand.is_often_refused()
         });
         assert_eq!((is_often, demand.at(now.next()).refusals()), ([false, false, true], 1.5));
-
-        let mut rounds = Rounds::default();
-        let sizes = [0.0, 2.0, 130.0].map(|work| rounds.finish(Class::Bulk, work, 1));
-        assert_eq!(sizes, [0.0, 1.0, 130.0 / 4.0]);
     }
 }

@@ -158,10 +158,10 @@ impl Flows {
     /// The request that the flow would give up: the newest of its subtenant with the most waiting.
     pub(super) fn tail(&mut self, id: FlowId) -> Option<Tail> {
         let longest = self.tree[id].split.and_then(|split| self.subtenants.longest(split));
-        let entry = self.fifo(id, longest.map(|backlog| backlog.member)).last?;
+        let entry = self.fifo(id, longest.map(|longest| longest.member)).last?;
         Some(Tail {
             entry,
-            waiting: longest.map_or(self.tree[id].queued, |backlog| backlog.waiting),
+            waiting: longest.map_or(self.tree[id].queued, |longest| longest.waiting),
         })
     }
 

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
-use super::hold_time::HoldTime;
-use super::wfq::{LevelId, Tree};
+use super::typical::Typical;
+use super::wfq::{ChargeContext, ContendedClock, LevelId, Share, Tree, VirtualClock};
 use crate::adaptive::LIMITS;
 use crate::name::Name;
 use crate::policy::Rules;
@@ -12,7 +12,8 @@ use crate::scheduler::clock::Time;
 use crate::scheduler::event::Labels;
 use crate::scheduler::ids::{LaneId, LimitSet};
 use crate::scheduler::store::RETAINED;
-use crate::ticket::Class;
+use crate::ticket::{Class, PerClass};
+use crate::weight::Weight;
 
 pub(super) struct Lane {
     root: LevelId,
@@ -20,7 +21,10 @@ pub(super) struct Lane {
     /// the oldest whichever request ran, or one low-weight waiter would keep its profile first for
     /// ever. Any other exit retires the newest.
     arrivals: VecDeque<Time>,
-    pub(super) holds: HoldTime,
+    pub(super) typical: Typical,
+    /// Its slot time, while lanes share by that.
+    share: Share,
+    was_ready: bool,
 }
 
 impl Lane {
@@ -30,6 +34,7 @@ impl Lane {
 
     pub(super) fn add_arrival(&mut self, arrival: Time) {
         debug_assert!(self.arrivals.back().is_none_or(|&last| last <= arrival));
+        self.was_ready &= self.is_ready();
         self.arrivals.push_back(arrival);
     }
 
@@ -54,8 +59,16 @@ impl Lane {
         !self.arrivals.is_empty()
     }
 
+    /// Brings its share up to date, and returns what its slot time is charged by.
+    fn sync(&mut self, clock: &ContendedClock) -> ChargeContext {
+        let context = clock.context(self.typical.hold()).in_slot_time();
+        self.share.sync(&context);
+        self.share.load = self.typical.running();
+        context
+    }
+
     pub(super) fn typical_hold(&self) -> u64 {
-        self.holds.typical()
+        self.typical.hold()
     }
 }
 
@@ -75,6 +88,9 @@ pub(super) struct Lanes {
     /// How many requests wait under no limit and under each, and where there are any.
     waiting: [u32; LIMITS + 1],
     in_use: LimitSet,
+    /// Whether the lanes of a class get equal slot time. Otherwise the oldest request goes first.
+    pub(super) share_slot_time: bool,
+    virtual_clocks: PerClass<VirtualClock>,
 }
 
 impl Lanes {
@@ -114,7 +130,9 @@ impl Lanes {
         self.lanes.extend((0..LaneId::IN_A_PROFILE).map(|_| Lane {
             root: tree.add_root(),
             arrivals: VecDeque::new(),
-            holds: HoldTime::UNKNOWN,
+            typical: Typical::UNKNOWN,
+            share: Share::new(Weight::ONE),
+            was_ready: false,
         }));
         self.profiles.push(Profile { name, position: None, label: 0 });
         self.profiles.len() - 1
@@ -164,6 +182,48 @@ impl Lanes {
             limits.clone().map(move |limit| limit.map_or(lane, |id| lane.under(id)))
         };
         profiles.flat_map(move |profile| under(LaneId::new(profile, class)))
+    }
+
+    /// A request of the lane takes its slots.
+    pub(super) fn start(&mut self, id: LaneId, slots: u16, clock: &ContendedClock) {
+        let lane = &mut self.lanes[id.index()];
+        lane.typical.start(slots);
+        if self.share_slot_time {
+            lane.sync(clock);
+        }
+    }
+
+    /// A request of the lane ends after these contended microseconds.
+    pub(super) fn finish(&mut self, id: LaneId, slots: u16, held: u64, clock: &ContendedClock) {
+        let lane = &mut self.lanes[id.index()];
+        lane.typical.finish(slots, held);
+        if self.share_slot_time {
+            let (context, work) = (lane.sync(clock), u128::from(held) * u128::from(slots));
+            self.virtual_clocks[id.class()].finish(&mut lane.share, work, false, &context);
+        }
+    }
+
+    /// The ready lane with the least slot time. There are so few that each is simply looked at.
+    pub(super) fn least_served(
+        &mut self,
+        class: Class,
+        closed: LimitSet,
+        clock: &ContendedClock,
+    ) -> Option<LaneId> {
+        let (candidates, virtual_clock) =
+            (self.of_class(class, closed), &mut self.virtual_clocks[class]);
+        let keys = candidates.filter_map(|id| {
+            let lane = &mut self.lanes[id.index()];
+            let context = lane.is_ready().then(|| lane.sync(clock))?;
+            if !std::mem::replace(&mut lane.was_ready, true) {
+                // A lane that was idle banks nothing.
+                virtual_clock.join(&mut lane.share, Some(0), &context);
+            }
+            Some((lane.share.key(&context), id))
+        });
+        let (_, id) = keys.min_by_key(|&(key, _)| key)?;
+        virtual_clock.serve(&mut self.lanes[id.index()].share, &clock.context(0));
+        Some(id)
     }
 
     /// The lane of this class with the oldest arrival, and that arrival.

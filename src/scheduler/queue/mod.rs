@@ -1,18 +1,16 @@
 //! The requests that wait, the order in which they run, and what running ones are charged.
 //!
-//! The order within a class is: the profile with the oldest request ([`lanes`]) or the least slot
-//! time ([`profile_shares`]), the group and tenant
-//! with the least service per weight ([`wfq`]), that tenant's subtenant with the least service
-//! ([`subtenants`]), and then first in, first out.
+//! The order within a class is: the profile with the oldest request or the least slot time ([`lanes`]),
+//! the group and tenant with the least service per weight ([`wfq`]), that tenant's subtenant with the
+//! least service ([`subtenants`]), and then first in, first out.
 
 mod demand;
 mod displacement;
 mod flows;
-mod hold_time;
 mod lanes;
-mod profile_shares;
 mod ranking;
 mod subtenants;
+mod typical;
 mod wfq;
 
 use self::demand::Rounds;
@@ -20,7 +18,6 @@ use self::displacement::Displacement;
 pub(super) use self::flows::{Eligibility, Owner, TenantFlows};
 use self::flows::{Flow, FlowId, Flows, Surroundings, Tail};
 use self::lanes::Lanes;
-use self::profile_shares::ProfileShares;
 use self::ranking::{AccountId, Measure, Scope};
 use self::wfq::{Adjustment, ChargeContext, ContendedClock, Set, Start};
 use super::clock::Time;
@@ -130,8 +127,6 @@ pub(super) struct Queue {
     capped_places: usize,
     preemptible_slots: PerClass<usize>,
     lanes: Lanes,
-    /// It is `None` while profiles go oldest first.
-    profile_shares: Option<ProfileShares>,
     flows: Flows,
     clock: ContendedClock,
     /// No arrival time in any lane is later than this.
@@ -152,7 +147,6 @@ impl Queue {
             preemptible_slots: PerClass::default(),
             places_by_class: PerClass::default(),
             lanes: Lanes::new(rules, &mut flows.tree),
-            profile_shares: None,
             flows,
             clock: ContendedClock::new(rules.charge),
             latest: Time::ZERO,
@@ -172,10 +166,8 @@ impl Queue {
     pub(super) fn configure(&mut self, rules: &Rules, limits: &Limits) {
         self.lanes.declare(rules, &mut self.flows.tree);
         // A limited route's backlog is always the oldest, so by age it would shut the open routes out.
-        let is_shared =
+        self.lanes.share_slot_time =
             if self.lanes.has_profiles() { limits.share_profiles } else { limits.adaptive };
-        let shares = self.profile_shares.take().unwrap_or_default();
-        self.profile_shares = is_shared.then_some(shares);
     }
 
     pub(super) fn waiting_under(&self, limit: LimitId) -> u32 {
@@ -435,8 +427,8 @@ impl Queue {
     /// The class's next request in the ordinary order, leaving out those under the `closed` limits.
     pub(super) fn offer(&mut self, class: Class, closed: LimitSet) -> Option<Offer> {
         let (waiting_since, mut lane) = self.lanes.oldest(class, closed)?;
-        if let Some(shares) = &mut self.profile_shares {
-            lane = shares.pick(&self.lanes, class, closed, self.clock.context(0).now)?;
+        if self.lanes.share_slot_time {
+            lane = self.lanes.least_served(class, closed, &self.clock)?;
         }
         Some(Offer { waiting_since, ..self.pick(lane, Set::All)? })
     }
@@ -476,10 +468,7 @@ impl Queue {
         if let Some(split) = split {
             self.flows.subtenants.start(split, id, entry.load, entry.slots);
         }
-        if let Some(shares) = &mut self.profile_shares {
-            shares.start(&self.lanes, lane, context.now);
-        }
-        self.lanes[lane].holds.start(entry.slots);
+        self.lanes.start(lane, entry.slots, &self.clock);
         if context.contended {
             // It counts as a typical request until its size is known.
             let period = self.rounds.period();
@@ -544,12 +533,10 @@ impl Queue {
         if split.is_some() {
             self.flows.subtenants.finish(id, load, slots, final_cost);
         }
-        if let Some(shares) = &mut self.profile_shares {
-            shares.sync(&self.lanes, lane, context.now);
-        }
-        self.lanes[lane].holds.finish(slots, charge.held);
+        self.lanes.finish(lane, slots, charge.held, &self.clock);
         if context.contended {
-            let size = self.rounds.finish(lane.class(), charge.rough_work, self.flows.tree.len());
+            let size = self.lanes[lane].typical.weigh(&charge);
+            self.rounds.finish(self.flows.tree.len());
             let period = self.rounds.period();
             self.flows.ranking.update_demand(account, |demand| demand.add(size - 1.0, period));
         }

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use super::hold_time::HoldTime;
+use super::typical::Typical;
 use super::wfq::{Adjustment, ChargeContext, ContendedClock, LevelId, NodeId, Set, Start, Tree};
 use crate::name::{Name, NameMap};
 use crate::policy::Charge;
@@ -28,7 +28,7 @@ pub(super) struct Split {
     unnamed: Option<MemberId>,
     members: List<Member>,
     by_waiting: Tournament<Waiting, Member>,
-    holds: HoldTime,
+    typical: Typical,
 }
 
 /// One subtenant in one flow.
@@ -75,7 +75,7 @@ struct Membership {
 
 /// A subtenant with requests waiting.
 #[derive(Clone, Copy)]
-pub(super) struct Backlog {
+pub(super) struct Longest {
     pub(super) member: MemberId,
     pub(super) waiting: u32,
 }
@@ -128,7 +128,7 @@ impl Subtenants {
     }
 
     fn context(&self, split: SplitId) -> ChargeContext {
-        self.clock.context(self.splits[split].holds.typical())
+        self.clock.context(self.splits[split].typical.hold())
     }
 
     /// Splits a flow that has `waiting` requests without a subtenant.
@@ -138,7 +138,7 @@ impl Subtenants {
             unnamed: None,
             members: List::default(),
             by_waiting: Tournament::default(),
-            holds: HoldTime::UNKNOWN,
+            typical: Typical::UNKNOWN,
         });
         let unnamed = self.add_member(split, None);
         self.splits[split].unnamed = Some(unnamed);
@@ -283,7 +283,7 @@ impl Subtenants {
             (member.is_idle(), self.tree.start(member.node, load, false, &context));
         member.in_flight += u32::from(slots);
         self.memberships.insert(entry, Membership { member: id, started: context.now, start });
-        self.splits[split].holds.start(slots);
+        self.splits[split].typical.start(slots);
         self.track_idle(id, was_idle);
     }
 
@@ -309,15 +309,15 @@ impl Subtenants {
         let context = self.context(split);
         let charge = context.final_charge(load, started, final_cost);
         self.tree.finish(node, &charge, start, &context);
-        self.splits[split].holds.finish(slots, charge.held);
+        self.splits[split].typical.finish(slots, charge.held);
         self.members[member].in_flight -= u32::from(slots);
         self.track_idle(member, false);
     }
 
     /// The member with the most requests waiting.
-    pub(super) fn longest(&self, split: SplitId) -> Option<Backlog> {
+    pub(super) fn longest(&self, split: SplitId) -> Option<Longest> {
         let (Waiting(waiting), member) = self.splits[split].by_waiting.first()?;
-        Some(Backlog { member, waiting })
+        Some(Longest { member, waiting })
     }
 
     pub(super) fn waiting(&self, split: SplitId, name: Option<&Name>) -> u32 {
@@ -326,7 +326,7 @@ impl Subtenants {
 
     /// Adds what the named members hold to `totals`. Of very many, it takes the oldest and the longest queue.
     pub(super) fn report(&self, split: SplitId, totals: &mut NameMap<Occupancy>) {
-        let longest = self.longest(split).map(|backlog| backlog.member);
+        let longest = self.longest(split).map(|longest| longest.member);
         let all = std::iter::successors(self.splits[split].members.first, |&id| {
             self.members[id].in_split.next
         });

@@ -160,6 +160,21 @@ impl Reference {
         }
     }
 
+    /// A shard has started the request, which the scheduler would have had to do as well.
+    pub(in super::super) fn start_on_shard(&mut self, ticket: &Ticket, id: RequestId) {
+        assert_eq!((self.screen(ticket), self.wait_for_rate(ticket)), (Ok(()), Duration::ZERO));
+        assert!(self.can_run(ticket) && self.first_stage(ticket) == Stage::Granted);
+        self.add(ticket, id, Stage::Running);
+        let class = self.describe(ticket).0.class;
+        self.gauges[class].in_flight += 1;
+    }
+
+    pub(in super::super) fn finish_on_shard(&mut self, position: usize, cost: u64) {
+        self.release(position, true);
+        assert_eq!(self.conclusion.take(), Some(Some(cost)));
+        self.gauges[self.requests[position].lane.class].in_flight -= 1;
+    }
+
     pub(in super::super) fn adopt(&mut self, ticket: &Ticket, id: RequestId) {
         self.add(ticket, id, Stage::Running);
         self.requests.last_mut().unwrap().preemptible = None;

@@ -1,7 +1,7 @@
 //! What must hold of the scheduler between operations.
 
 use super::{Reference, Stage};
-use crate::scheduler::{Dismissal, Occupancy, Scheduler};
+use crate::scheduler::{Dismissal, Occupancy, RequestId, Scheduler};
 use crate::ticket::PerClass;
 
 impl Reference {
@@ -18,13 +18,14 @@ impl Reference {
         pending.for_each(|request| assert!(request.deadline > self.now, "not expired on time"));
     }
 
-    pub(in super::super) fn check(&self, scheduler: &mut Scheduler) {
+    pub(in super::super) fn check(&self, scheduler: &mut Scheduler, lent: &[RequestId]) {
         self.check_nothing_is_overdue();
         assert_eq!(scheduler.readings().ceiling(), self.ceiling());
         assert_eq!(self.eligible().len(), 0, "a slot is idle while a request waits");
         assert_eq!((self.due_preemption(), self.preempting), (None, None));
         assert!(self.waiting().all(|request| Some(&request.tenant) != self.evicted.as_ref()));
-        for request in self.requests.iter().filter(|request| request.stage != Stage::Gone) {
+        let live = self.requests.iter().filter(|request| request.stage != Stage::Gone);
+        for request in live.filter(|request| !lent.contains(&request.id)) {
             let revocation = scheduler
                 .dismissal(request.id)
                 .filter(|_| !matches!(request.stage, Stage::Rejected(_)))
@@ -42,7 +43,15 @@ impl Reference {
             in_flight: self.in_flight().filter(|request| request.lane.class == class).count(),
             queued: self.waiting().filter(|request| request.lane.class == class).count(),
         });
-        assert_eq!((scheduler.readings().classes(), self.gauges), (counts, counts));
+        let mut known = scheduler.readings().classes();
+        for request in self.in_flight().filter(|request| lent.contains(&request.id)) {
+            known[request.lane.class].in_flight += 1;
+        }
+        assert_eq!((known, self.gauges), (counts, counts));
+        if scheduler.lender().has_loans() {
+            // Shards keep idle tenants from being forgotten.
+            return;
+        }
         let live: std::collections::HashSet<_> =
             self.waiting().chain(self.in_flight()).map(|request| &request.tenant).collect();
         assert!(

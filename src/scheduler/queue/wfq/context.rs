@@ -33,6 +33,10 @@ pub(crate) struct Adjustment {
 }
 
 impl ChargeContext {
+    pub(crate) fn in_slot_time(self) -> Self {
+        Self { charge: Charge::SlotTime, ..self }
+    }
+
     /// For a request that has added `load` since `started`. `final_cost` is `None` if it never ran,
     /// and so costs nothing.
     pub(crate) fn final_charge(

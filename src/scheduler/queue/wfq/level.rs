@@ -1,4 +1,4 @@
-//! The virtual time of one set of rivals: a lane's top level, or the tenants of one group.
+//! The virtual time of one set of rivals: the lanes of a class, a lane's top level, or one group's tenants.
 
 use super::context::ChargeContext;
 use super::share::{Share, Virtual};
@@ -16,7 +16,7 @@ const MEMORY: u128 = 8;
 const WEIGHT_SCALE: f64 = (1 << 20) as f64;
 
 #[derive(Default)]
-pub(super) struct VirtualClock {
+pub(crate) struct VirtualClock {
     /// Where a share with neither debt nor credit stands. Within an era, only `shift` moves it back.
     now: Virtual,
     /// The highest tag that was served in its turn.
@@ -47,7 +47,7 @@ impl VirtualClock {
 
     /// A share begins to wait: it keeps its debt, and only a small allowance of its credit.
     /// `own_size` is the size of its first request, where known.
-    pub(super) fn join(
+    pub(crate) fn join(
         &mut self,
         share: &mut Share,
         own_size: Option<u64>,
@@ -61,7 +61,7 @@ impl VirtualClock {
     }
 
     /// A share is served in its turn.
-    pub(super) fn serve(&mut self, share: &mut Share, context: &ChargeContext) {
+    pub(crate) fn serve(&mut self, share: &mut Share, context: &ChargeContext) {
         self.sync(context);
         // After a run of large newcomers, small shares could be owed so many requests that every
         // later arrival would be stranded behind them.
@@ -86,7 +86,7 @@ impl VirtualClock {
     }
 
     /// A request of size `work` has ended. `on_credit` says that its share had no debt at dispatch.
-    pub(super) fn finish(
+    pub(crate) fn finish(
         &mut self,
         share: &mut Share,
         work: u128,

@@ -13,10 +13,10 @@ mod context;
 mod level;
 mod share;
 
-use self::context::FinalCharge;
-pub(super) use self::context::{Adjustment, ChargeContext, ContendedClock};
-use self::level::VirtualClock;
-use self::share::{Share, Virtual};
+pub(super) use self::context::{Adjustment, ChargeContext, ContendedClock, FinalCharge};
+pub(super) use self::level::VirtualClock;
+pub(super) use self::share::Share;
+use self::share::Virtual;
 use crate::scheduler::store::{Arena, Id, Key, Seat, Tournament};
 use crate::weight::Weight;
 

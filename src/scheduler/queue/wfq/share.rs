@@ -1,4 +1,4 @@
-//! The account of one competitor: a tenant's flow, or a group.
+//! The account of one competitor: a profile, a group, a tenant's flow or a subtenant.
 
 use super::context::ChargeContext;
 use crate::policy::Charge;
@@ -11,13 +11,13 @@ use crate::weight::Weight;
 /// virtual time back.
 pub(super) type Virtual = u128;
 
-pub(super) struct Share {
+pub(crate) struct Share {
     /// Service received, per weight. Requests still running add to it as they accrue or meter.
     pub(super) tag: Virtual,
     /// The level's virtual time when this share last began to wait.
     pub(super) joined_at: Virtual,
     /// The summed cost of running requests; under `Charge::Cost`, the part that is still provisional.
-    pub(super) load: u64,
+    pub(crate) load: u64,
     /// The contended time up to which `tag` is current.
     synced_at: u64,
     pub(super) running: u32,
@@ -27,7 +27,7 @@ pub(super) struct Share {
 }
 
 impl Share {
-    pub(super) fn new(weight: Weight) -> Self {
+    pub(crate) fn new(weight: Weight) -> Self {
         Self {
             tag: 0,
             joined_at: 0,
@@ -48,7 +48,7 @@ impl Share {
     }
 
     /// Brings the tag up to date. It must be before the load or the weight changes.
-    pub(super) fn sync(&mut self, context: &ChargeContext) {
+    pub(crate) fn sync(&mut self, context: &ChargeContext) {
         if self.synced_at == context.now {
             return;
         }
@@ -83,7 +83,7 @@ impl Share {
 
     /// The order of service, least first. What is running counts in advance, or one share would
     /// take every free slot before its first charge arrived.
-    pub(super) fn key(&self, context: &ChargeContext) -> Virtual {
+    pub(crate) fn key(&self, context: &ChargeContext) -> Virtual {
         let outstanding = match context.charge {
             Charge::SlotTime => u128::from(self.load) * u128::from(context.typical_hold),
             Charge::Cost => self.load.into(),
