@@ -10,8 +10,7 @@ use crate::adaptive::{Limiter, Mode, Queueing};
 /// It is the algorithm of [`adaptive`](crate::PolicyBuilder::adaptive), but it starts low and publishes
 /// on a channel. Prefer that setting, unless you need the channel or a least ceiling.
 ///
-/// It keeps latency about a fifth above what it is without queueing. While requests wait, it measures that
-/// baseline again now and then, by lowering the ceiling for a moment. Latency is the time from admission to the first
+/// It finds the highest ceiling at which requests are on time. Latency is the time from admission to the first
 /// frame of the response, so neither the wait in the queue nor the length of a stream moves it. Mark
 /// timeouts and refusals with [`Meter::overloaded`](crate::Meter::overloaded).
 ///

@@ -124,7 +124,7 @@ async fn reports_are_bounded_and_keys_are_versioned_prefixed_and_expire() {
 async fn what_a_replica_of_version_1_stored_is_honoured() {
     const VERSION_1: &str = "
         local expiry = redis.call('TIME')[1] * 1000 + 60000
-        redis.call('HSET', KEYS[1], 'old', cmsgpack.pack({ expiry, 0, 7, 5, 8, 24, 120, 0, 0.75, 0.75 }))
+        redis.call('HSET', KEYS[1], 'old', cmsgpack.pack({ expiry, 0, 7, 5, 8, 24, 120, 0, 0.75, 0.75, 0, 0, 0, 0, 5, 8 }))
         redis.call('HSET', KEYS[2], 'old', cmsgpack.pack({ { 'tshared' }, { 120 } }))
         redis.call('HSET', KEYS[3], 'tshared', 120)";
     let (server, keys) =

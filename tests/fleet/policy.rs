@@ -169,7 +169,7 @@ async fn a_replica_with_sudden_demand_does_not_wait_for_its_tick() {
         || Replica::of(&fleet, policy(CEILING), FleetCeiling::new("api", CEILING), CEILING);
     // An old lease that holds nothing, so that the server is not warming up.
     let old =
-        "redis.call('HSET', KEYS[1], 'old', cmsgpack.pack({ 9e15, 0, 1, 0, 0, 30, 0, 0, 0, 0 }))";
+        "redis.call('HSET', KEYS[1], 'old', cmsgpack.pack({ 9e15, 0, 1, 0, 0, 30, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0 }))";
     command::<()>(&server, &["EVAL", old, "1", crate::LEASES_KEY]);
     let replica = replica();
     eventually("it has a lease", || replica.lease() > 0).await;

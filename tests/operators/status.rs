@@ -140,7 +140,7 @@ async fn the_page_tells_what_happened_and_who_did_it() {
         " is limited to ",
         "The tenant \"&lt;img",
         "<table class=\"routes\">",
-        "<td>20 ms</td>",
+        " ms</td><td class=\"alarm\">",
     ] {
         assert!(dom.split("<template").next().unwrap().contains(text), "{text} is not in {dom}");
     }

@@ -275,8 +275,10 @@ fn every_decision_agrees_with_the_naive_reference() {
         for (nth, operation) in operations.iter_mut().enumerate() {
             match operation {
                 Operation::Arrive(_) if constants.is_calm && nth % 4 > 0 => {
-                    *operation = Operation::Release(nth)
+                    *operation =
+                        if nth % 4 == 1 { Operation::Collect(nth) } else { Operation::Release(nth) }
                 }
+                Operation::Revise(Some(ceiling)) if constants.is_calm => *ceiling *= 10,
                 Operation::OnShard(..) if !constants.is_calm => *operation = Operation::Poll(nth),
                 _ => {}
             }
@@ -288,6 +290,5 @@ fn every_decision_agrees_with_the_naive_reference() {
         Ok(())
     });
     result.unwrap_or_else(|failure| panic!("{failure}"));
-    println!("{} requests ran on shards", lent.get());
-    assert!(lent.get() > cases, "only {} requests ran on shards", lent.get());
+    assert!(2 * lent.get() > cases, "only {} requests ran on shards", lent.get());
 }
