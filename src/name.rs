@@ -1,8 +1,8 @@
 //! Names of bounded size, cheap to copy, compare and hash.
 
 use std::fmt;
-use std::hash::{BuildHasher, Hash, Hasher, RandomState};
-use std::sync::{Arc, OnceLock};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 
 /// Holds a hyphenated UUID, the commonest tenant id, without allocating.
 const INLINE_BYTES: usize = 39;
@@ -68,13 +68,12 @@ impl Name {
         Self::Inline(Inline(bytes))
     }
 
-    /// An overlong text keeps its start and a 128-bit digest under a secret key.
+    /// An overlong text keeps its start and a 128-bit digest, which is the same in every replica.
     fn long(text: &str) -> Self {
-        static KEY: OnceLock<RandomState> = OnceLock::new();
         if text.len() <= MAX_BYTES {
             return Self::Shared(text.into());
         }
-        let key = KEY.get_or_init(RandomState::new);
+        let key = BuildHasherDefault::<DefaultHasher>::default();
         let (high, low) = (key.hash_one((0, text)), key.hash_one((1, text)));
         let start = (0..=MAX_BYTES - DIGEST_BYTES).rev().find_map(|end| text.get(..end));
         Self::Shared(format!("{}~{high:016x}{low:016x}", start.unwrap_or_default()).into())

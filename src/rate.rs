@@ -16,9 +16,10 @@ const UNITS: [(&[&str], Duration); 6] = [
     (&["ns"], Duration::from_nanos(1)),
 ];
 
-/// A token bucket. It fills steadily, and holds at most its [burst](Self::burst).
+/// A token bucket. It fills steadily, and holds at most its [burst](Self::burst). A
+/// [rolling](Self::rolling) rate is a limit for any stretch of its period instead.
 ///
-/// It reads from text such as `600/min`, `10/s`, `5/10s` or `1000000/day burst 5000`.
+/// It reads from text such as `600/min`, `5/10s`, `1000000/day burst 5000` or `15/min rolling`.
 ///
 /// ```
 /// use std::time::Duration;
@@ -36,6 +37,7 @@ pub struct Rate {
     pub(crate) amount: u64,
     pub(crate) per: Duration,
     pub(crate) burst: u64,
+    pub(crate) is_rolling: bool,
 }
 
 impl Rate {
@@ -43,7 +45,7 @@ impl Rate {
     /// time of zero or of over ten years.
     pub fn new(amount: u64, per: Duration) -> Self {
         let amount = amount.min(MAX_AMOUNT);
-        Self { amount, per, burst: amount }
+        Self { amount, per, burst: amount, is_rolling: false }
     }
 
     /// Sets how much may be used at once after a pause. It must be above zero. Default: the amount.
@@ -51,7 +53,13 @@ impl Rate {
         Self { burst: burst.min(MAX_AMOUNT), ..self }
     }
 
-    pub(crate) const ALLOWED: &str = r#"a rate such as "10/s", "600/min" or "1000000/day burst 5000", above zero and over at most ten years"#;
+    /// Allows at most the amount in any stretch of the period, as many upstreams count. A token bucket
+    /// allows nearly twice that after a pause. A policy refuses a rolling rate with a burst of its own.
+    pub fn rolling(self) -> Self {
+        Self { is_rolling: true, ..self }
+    }
+
+    pub(crate) const ALLOWED: &str = r#"a rate such as "10/s", "600/min", "15/min rolling" or "1000000/day burst 5000", above zero and over at most ten years; write a week, month or year in days, as in "1000/30days""#;
 
     pub(crate) fn is_valid(self) -> bool {
         self == self.clamped()
@@ -60,7 +68,8 @@ impl Rate {
     /// The nearest valid rate.
     pub(crate) fn clamped(self) -> Self {
         let per = self.per.clamp(Duration::from_nanos(1), MAX_PERIOD);
-        Self { amount: self.amount.max(1), per, burst: self.burst.max(1) }
+        let burst = if self.is_rolling { self.amount } else { self.burst };
+        Self { amount: self.amount.max(1), per, burst: burst.max(1), ..self }
     }
 }
 
@@ -72,7 +81,10 @@ impl fmt::Display for Rate {
             (1, unit) => write!(f, "{}/{unit}", self.amount)?,
             (count, unit) => write!(f, "{}/{count}{unit}", self.amount)?,
         }
-        if self.burst == self.amount { Ok(()) } else { write!(f, " burst {}", self.burst) }
+        if self.burst != self.amount {
+            write!(f, " burst {}", self.burst)?;
+        }
+        f.write_str(if self.is_rolling { " rolling" } else { "" })
     }
 }
 
@@ -87,6 +99,9 @@ impl FromStr for Rate {
 }
 
 fn parse(text: &str) -> Option<Rate> {
+    if let Some(rest) = text.strip_suffix("rolling").filter(|rest| !rest.ends_with("rolling")) {
+        return parse(rest).map(Rate::rolling);
+    }
     let (amount, rest) = text.split_once('/')?;
     let (period, burst) = rest.split_once("burst").unwrap_or((rest, amount));
     let (count, unit) = period.split_at(period.find(|c: char| !c.is_ascii_digit())?);
@@ -115,6 +130,13 @@ impl std::error::Error for ParseRateError {}
 pub(crate) enum Measure {
     Requests,
     Cost,
+}
+
+/// The measure that holds requests back, among their tenant's rates and among the partition's.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Scarcity {
+    pub(crate) tenant: Option<Measure>,
+    pub(crate) partition: Option<Measure>,
 }
 
 /// The rates of a tenant or a partition. An empty list inherits.
@@ -151,9 +173,15 @@ mod tests {
 
     #[test]
     fn a_rate_reads_as_it_is_written_and_a_wrong_one_does_not() {
-        for text in
-            ["10/s", "600/min burst 5", "5/90s", "1000000/day", "7/1500ms", "1/86400000000001ns"]
-        {
+        for text in [
+            "10/s",
+            "600/min burst 5",
+            "5/90s",
+            "1000000/day",
+            "7/1500ms",
+            "15/min rolling",
+            "1/86400000000001ns",
+        ] {
             assert_eq!(text.parse::<Rate>().unwrap().to_string(), text);
         }
         assert_eq!(
@@ -170,6 +198,8 @@ mod tests {
             "1.5/s",
             "1,000/s",
             "1/week",
+            "1000/month",
+            "5/s burst 2 rolling",
             "1/s burst 0",
             "1/9999day",
         ] {

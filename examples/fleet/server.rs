@@ -10,7 +10,8 @@ use std::time::Duration;
 pub struct Server {
     pub port: u16,
     pub process: Child,
-    _folder: tempfile::TempDir,
+    #[allow(dead_code, reason = "only the tests use it")]
+    pub folder: tempfile::TempDir,
 }
 
 pub fn free_port() -> u16 {
@@ -45,7 +46,7 @@ impl Server {
         let process = command
             .spawn()
             .map_err(|error| io::Error::other(format!("cannot run {program:?}: {error}")))?;
-        let mut server = Self { port, process, _folder: folder };
+        let mut server = Self { port, process, folder };
         // A process that another thread is starting can briefly keep `free_port`'s listener open. That
         // listener takes connections, and keeps the server from binding the port.
         for _ in 0..1000 {

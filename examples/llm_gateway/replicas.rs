@@ -38,7 +38,7 @@ struct Ejection {
 pub enum Outcome {
     Served,
     Failed,
-    /// It cannot be reached, or says that it is not ready. No request can cause that.
+    /// It cannot be reached. No request can cause that.
     Down,
 }
 

@@ -76,6 +76,8 @@ enum Attempt {
     Answered(http::Response<Incoming>),
     /// The replica has done no work.
     Down,
+    /// Its queue is full, or it is loading. It has done no work, and is not to blame.
+    Busy,
     /// The engine may have begun, or the request may be the cause, so there is no retry and no refund.
     Lost(Response),
 }
@@ -121,10 +123,12 @@ impl Upstream {
     /// second one does better, so that a request that breaks every engine ejects none.
     pub async fn forward(&self, call: &Call) -> Response {
         let (mut tried, mut suspect) = (Vec::new(), None::<(http::Response<Incoming>, Place)>);
+        let mut is_any_busy = false;
         while let Some(place) = self.pick(call, &tried) {
             tried.push(place.url.clone());
             match self.attempt(&place.url, call).await {
                 Attempt::Down => self.replicas.record(&place.url, Outcome::Down),
+                Attempt::Busy => is_any_busy = true,
                 Attempt::Lost(response) => {
                     if response.status().is_server_error() {
                         self.replicas.record(&place.url, Outcome::Failed);
@@ -147,7 +151,7 @@ impl Upstream {
         }
         let refusal = match suspect {
             Some((response, place)) => return self.pass_on(response, place),
-            None if tried.is_empty() => {
+            None if tried.is_empty() || is_any_busy => {
                 error(StatusCode::TOO_MANY_REQUESTS, "upstream_full", "every engine is full")
             }
             None => error(StatusCode::BAD_GATEWAY, "upstream_down", "no engine is up"),
@@ -162,6 +166,9 @@ impl Upstream {
                 without_hop_headers(response).map(|body| relay(body, self.patience, |_| drop(held)))
             }
             Attempt::Down => error(StatusCode::BAD_GATEWAY, "upstream_down", "the engine is down"),
+            Attempt::Busy => {
+                error(StatusCode::TOO_MANY_REQUESTS, "upstream_full", "the engine is full")
+            }
             Attempt::Lost(response) => response,
         }
     }
@@ -185,7 +192,7 @@ impl Upstream {
         let limit = if call.is_stream { self.patience.with_engine } else { self.response_timeout };
         match timeout(limit, self.client.request(request)).await {
             Ok(Ok(response)) if response.status() == StatusCode::SERVICE_UNAVAILABLE => {
-                Attempt::Down
+                Attempt::Busy
             }
             Ok(Ok(response)) => Attempt::Answered(response),
             Ok(Err(failure)) if failure.is_connect() => {

@@ -84,6 +84,19 @@ impl Pending {
         Self { permit: Permit::exempt(), rejection }
     }
 
+    #[cfg(feature = "http")]
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.permit.handle.as_ref().is_some_and(|handle| handle.phase == Phase::Uncollected)
+    }
+
+    /// Gives up its place, if it still waits. It is woken, and then gets its rejection.
+    #[cfg(feature = "http")]
+    pub(crate) fn displace(&self) {
+        if let Some(handle) = self.permit.handle.as_ref().filter(|_| self.is_waiting()) {
+            handle.partition.displace(handle.request);
+        }
+    }
+
     /// The permit, which refunds the request if it is dropped before `begin_work` or `hand_over`.
     /// It may be called again after `Ok`, but not after `Err`.
     #[inline]

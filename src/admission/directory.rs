@@ -39,6 +39,8 @@ pub(super) struct Table {
     pub(super) rules: Arc<Rules>,
     /// In the order of `rules.partitions`.
     pub(super) partitions: Vec<Arc<Declared>>,
+    /// It changes whenever some ticket may go to another partition than before.
+    pub(super) routing: u64,
 }
 
 impl Table {
@@ -48,14 +50,22 @@ impl Table {
             known
                 .unwrap_or_else(|| Arc::new(Declared { partition, references: Default::default() }))
         };
-        Self { rules, partitions: partitions.into_iter().map(declare).collect() }
+        let mut new =
+            Self { rules, partitions: partitions.into_iter().map(declare).collect(), routing: 0 };
+        if let Some(old) = old {
+            let is_same = new.partitions.len() == old.partitions.len()
+                && new.partitions.iter().all(|it| old.find(&it.partition).is_some())
+                && Arc::ptr_eq(new.default_partition(), old.default_partition());
+            new.routing = old.routing + u64::from(!is_same);
+        }
+        new
     }
 
     pub(super) fn find(&self, partition: &Partition) -> Option<&Arc<Declared>> {
         self.partitions.iter().find(|declared| std::ptr::eq(&*declared.partition, partition))
     }
 
-    fn default_partition(&self) -> &Arc<Declared> {
+    pub(super) fn default_partition(&self) -> &Arc<Declared> {
         &self.partitions[self.rules.default_partition as usize]
     }
 }

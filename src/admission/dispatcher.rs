@@ -11,7 +11,7 @@ use futures_core::Stream;
 use super::acquire::cooperate;
 use super::directory::ShardRef;
 use super::sync::Mutex;
-use super::turn::Turn;
+use super::turn::{Turn, TurnOwner};
 use super::waiters::Taken;
 use super::{Admission, Permit};
 use crate::name::Name;
@@ -63,6 +63,8 @@ struct Members {
     /// The pending calls, which must hear of a partition that is added.
     wakers: HashMap<u64, Waker>,
     last_key: u64,
+    /// The `routing` of the table under which the ready tenants were placed.
+    routing: u64,
 }
 
 #[derive(Clone)]
@@ -74,7 +76,9 @@ struct Member {
 impl Dispatcher {
     pub(super) fn new(admission: Admission) -> Self {
         let (partition, _) = admission.shared.directory.find(None);
-        let shared = Arc::new(Shared { admission, state: Mutex::new(Members::default()) });
+        let members =
+            Members { routing: admission.shared.directory.table().routing, ..Members::default() };
+        let shared = Arc::new(Shared { admission, state: Mutex::new(members) });
         // With no tenant ready, a call must still learn that the admission is closed.
         shared.backlog_in(&partition);
         Self { shared, call: None }
@@ -104,7 +108,8 @@ impl Dispatcher {
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future loses nothing, and no slot is held while nobody awaits a turn.
+    /// Dropping the future loses nothing, and no slot is held while nobody awaits a turn. If calls follow each other
+    /// promptly, requests wait up to 10 ms beside a free slot that is due to the next one.
     pub async fn next(&self) -> Result<Turn, Rejection> {
         let mut call = Call::new(self.shared.clone());
         std::future::poll_fn(|cx| call.poll(cx)).await
@@ -143,10 +148,43 @@ impl Shared {
             return earlier;
         }
         members.backlogs.push(member);
-        let wakers = std::mem::take(&mut members.wakers);
         drop(members);
-        wakers.into_values().for_each(|waker| Taken::new(Some(waker)).wake());
+        self.wake_calls();
         backlog
+    }
+
+    fn wake_calls(&self) {
+        let wakers = std::mem::take(&mut self.state.lock().wakers);
+        wakers.into_values().for_each(|waker| Taken::new(Some(waker)).wake());
+    }
+
+    fn routing(&self) -> u64 {
+        self.admission.shared.directory.table().routing
+    }
+
+    /// After a change of partitions, moves the ready tenants to where their tickets now lead.
+    fn follow(&self, routing: u64) {
+        let mut members = self.state.lock();
+        if std::mem::replace(&mut members.routing, routing) != routing {
+            let backlogs = members.backlogs.clone();
+            drop(members);
+            backlogs.iter().for_each(|member| self.reroute(member));
+            self.backlog_in(&self.admission.shared.directory.find(None).0);
+        }
+    }
+
+    fn reroute(&self, member: &Member) {
+        let mut tickets = Vec::new();
+        member.take_ready(|ticket| tickets.push(ticket));
+        tickets.into_iter().for_each(|ticket| _ = self.mark_ready(ticket));
+    }
+}
+
+impl TurnOwner for Shared {
+    fn abandoned(&self, partition: &Arc<ShardRef>) {
+        if !self.is_declared(partition) {
+            self.wake_calls();
+        }
     }
 }
 
@@ -197,7 +235,8 @@ impl Call {
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Turn, Rejection>> {
         ready!(cooperate(cx));
-        let waker = cx.waker().clone();
+        let (waker, routing) = (cx.waker().clone(), self.shared.routing());
+        self.shared.follow(routing);
         let (key, _old) = {
             let members = &mut *self.shared.state.lock();
             members.last_key += u64::from(self.key.is_none());
@@ -214,8 +253,7 @@ impl Call {
             if !self.shared.is_declared(&member.partition) {
                 // A removed partition must drain, so its ready tenants go where their tickets now lead.
                 call.take().into_iter().for_each(|call| member.remove_call(call));
-                member.take_ready(|ticket| _ = self.shared.mark_ready(ticket));
-                self.shared.backlog_in(&self.shared.admission.shared.directory.find(None).0);
+                self.shared.reroute(member);
                 continue;
             }
             let Member { partition, backlog } = member;
@@ -255,6 +293,10 @@ impl Call {
                 }
                 NextTurn::Pending => partition.shortage.raise(),
             }
+        }
+        if self.shared.routing() != routing {
+            // The reload may have looked for this call before it was asking.
+            cx.waker().wake_by_ref();
         }
         Poll::Pending
     }

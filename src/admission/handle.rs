@@ -9,7 +9,7 @@ use crate::decision::Decision;
 use crate::name::Name;
 use crate::policy::{Charge, Fallback};
 use crate::scheduler::{
-    Allocation, Cursor, Occupancy, RateSurvey, RateUse, Samples, Scheduler, SpareSlots,
+    Allocation, Cursor, Occupancy, RateNews, RateSurvey, Samples, Scheduler, SpareSlots,
     TenantReport, Time, Timings,
 };
 use crate::telemetry::PartitionSeries;
@@ -64,6 +64,7 @@ pub(crate) struct Totals {
     pub(crate) spare: SpareSlots,
     pub(crate) promotion_share: f64,
     pub(crate) charge: Charge,
+    pub(crate) has_rates: bool,
 }
 
 /// Its readings are `None` once the partition is gone.
@@ -140,12 +141,14 @@ impl PartitionHandle {
 
     pub(crate) fn totals(&self, ceiling: usize) -> Option<Totals> {
         Some(self.partition.upgrade()?.locked(|state, _| {
+            let has_rates = state.scheduler.readings().has_rates();
             let (charge, limits) =
                 (state.scheduler.readings().rules().charge, state.scheduler.limits());
             Totals {
                 spare: SpareSlots::of(limits, ceiling),
                 promotion_share: limits.promotion_share,
                 charge,
+                has_rates,
             }
         }))
     }
@@ -161,15 +164,19 @@ impl PartitionHandle {
         }
     }
 
-    /// The use of the partition's rates, under no name, and of the tenants' that most need an exchange.
-    pub(crate) fn take_rate_use(&self, most_tenants: usize) -> Vec<(Option<Name>, RateUse)> {
-        let (Some(partition), mut survey) = (self.partition.upgrade(), RateSurvey::default())
-        else {
-            return Vec::new();
-        };
-        while partition.locked(|state, _| survey.step(&mut state.scheduler)) {}
-        survey.keep(most_tenants);
-        partition.operate(|state, _| survey.take(&mut state.scheduler))
+    /// The use of the partition's rates, and of the tenants' that most need an exchange.
+    pub(crate) fn survey_rates(&self, most_tenants: usize) -> RateSurvey {
+        let mut survey = RateSurvey::new(most_tenants);
+        if let Some(partition) = self.partition.upgrade() {
+            partition.in_steps(|scheduler, _| survey.step(scheduler));
+        }
+        survey
+    }
+
+    pub(crate) fn take_in(&self, mut news: RateNews) {
+        if let Some(partition) = self.partition.upgrade() {
+            partition.in_steps(|scheduler, events| news.step(scheduler, events));
+        }
     }
 
     /// Registers further series under the partition's labels.

@@ -21,6 +21,8 @@ mod state;
 mod sync;
 mod timer;
 mod turn;
+#[cfg(feature = "http")]
+mod uploads;
 mod waiters;
 
 use std::fmt;
@@ -47,6 +49,8 @@ pub use self::snapshot::{
     OverrideSnapshot, PartitionSnapshot, Snapshot, SubtenantSnapshot, TenantSnapshot,
 };
 pub use self::turn::Turn;
+#[cfg(feature = "http")]
+pub(crate) use self::uploads::Upload;
 #[cfg(feature = "fleet-no-provider")]
 pub(crate) use self::{
     handle::Totals, registry::OverrideInForce, shared_overrides::OverrideHandle, signal::Signal,
@@ -82,6 +86,8 @@ struct Shared {
     directory: Directory,
     registry: Arc<Registry>,
     watcher: Option<Arc<Watcher>>,
+    #[cfg(feature = "http")]
+    uploads: Arc<uploads::Uploads>,
     has_refused: AtomicBool,
     has_met_unknown_partition: AtomicBool,
 }
@@ -158,6 +164,8 @@ impl Admission {
                 directory: Directory::new(rules, partitions),
                 registry,
                 watcher,
+                #[cfg(feature = "http")]
+                uploads: Arc::default(),
                 has_refused: AtomicBool::new(false),
                 has_met_unknown_partition: AtomicBool::new(false),
             }),
@@ -251,6 +259,12 @@ impl Admission {
         self.shared.registry.finder.find(target, tenant)
     }
 
+    /// Begins to watch a request whose body, of this size if that is known, is on a shared connection.
+    #[cfg(feature = "http")]
+    pub(crate) fn upload(&self, bytes: Option<u64>) -> Box<Upload> {
+        Box::new(Upload::new(self.shared.uploads.clone(), bytes))
+    }
+
     /// Rejects a request that has no ticket.
     #[inline]
     pub(crate) fn refuse(&self) -> Pending {
@@ -283,7 +297,8 @@ impl Admission {
     ///
     /// Debts are kept, and new weights apply to the requests already waiting. Lowered caps,
     /// budgets and timeouts apply to new arrivals only. A removed partition takes no more requests
-    /// and drains.
+    /// and drains. What tenants have used of their rates counts under the new ones, and also in a new
+    /// default partition that replaces the old one.
     ///
     /// It takes time in proportion to the tenants remembered, but holds no lock for long.
     ///
@@ -299,9 +314,19 @@ impl Admission {
         if watcher.is_some() {
             require_partitions(&rules)?;
         }
-        registry.declare(&rules, watcher.as_ref(), |partitions| {
+        let old = registry.declare(&rules, watcher.as_ref(), |partitions| {
+            let (table, heir) = (directory.table(), &partitions[rules.default_partition as usize]);
+            let old = &table.default_partition().partition;
+            if table.find(heir).is_none() && !partitions.iter().any(|it| Arc::ptr_eq(it, old)) {
+                heir.inherit_rates(old);
+            }
             directory.replace(rules.clone(), partitions)
         });
+        if old.routing != directory.table().routing {
+            for partition in registry.partitions() {
+                partition.operate(|state, events| state.scheduler.wake_calls(events));
+            }
+        }
         log::reconfigured(&rules.name);
         if !registry.overrides().is_empty() {
             warn_if_observing(&rules);

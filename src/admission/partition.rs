@@ -27,8 +27,8 @@ use crate::policy::{Limits, Rules};
 use crate::rejection::{Reason, Rejection, Verdict};
 use crate::route::RouteFinder;
 use crate::scheduler::{
-    Admitted, Chore, Dismissal, EpisodeReport, Events, Holder, Notice, Occupancy, Outcome,
-    Patience, RequestId, RequestRef, Running, Scheduler, Time,
+    Admitted, Chore, Dismissal, EpisodeReport, Events, Handover, Holder, Notice, Occupancy,
+    Outcome, Patience, RequestId, RequestRef, Running, Scheduler, Time,
 };
 use crate::telemetry::{PartitionSeries, log};
 use crate::ticket::Ticket;
@@ -170,6 +170,7 @@ impl Partition {
         let is_ordinary = !state.waiters.is_drain_awaited()
             && !state.timers.would_miss(state.scheduler.next_deadline())
             && state.relabelled.is_none()
+            && *state.scheduler.dropped_quotas() == 0
             && !state.scheduler.lender().must_recall();
         let Some(few) = events.as_few().filter(|_| is_ordinary) else {
             return self.unlock_fully(state, events);
@@ -196,8 +197,12 @@ impl Partition {
         let deadline = state.scheduler.next_deadline();
         let (arms, relabelled) = (state.timers.arm(deadline), state.relabelled.clone());
         let must_recall = state.scheduler.lender().must_recall();
+        let dropped_quotas = std::mem::take(state.scheduler.dropped_quotas());
         drop(state);
 
+        if dropped_quotas > 0 {
+            self.series.count_dropped_quotas(dropped_quotas);
+        }
         events.iter().for_each(|event| self.series.record(event, relabelled.as_deref()));
         for notice in events.notices() {
             match notice {
@@ -385,6 +390,14 @@ impl Partition {
         });
     }
 
+    #[cfg(feature = "http")]
+    pub(super) fn displace(&self, request: RequestRef) {
+        self.operate_beside_loans(|state, events| {
+            let id = self.id_of(request, state);
+            state.scheduler.displace(id, events);
+        });
+    }
+
     pub(super) fn release(
         &self,
         request: RequestRef,
@@ -466,6 +479,15 @@ impl Partition {
         });
         self.in_steps(|scheduler, events| chore.step(scheduler, events));
         self.refresh_limiting();
+    }
+
+    /// Counts what has been used of the rates in a partition that this one replaces.
+    pub(super) fn inherit_rates(&self, old: &Self) {
+        let (mut handover, mut has_more) = (Handover::default(), true);
+        while has_more {
+            has_more = old.operate(|state, _| handover.read(&mut state.scheduler));
+            self.operate(|state, _| handover.write(&mut state.scheduler));
+        }
     }
 
     /// The series of episodes exist under `adaptive` before there is one, so that the first is a rise.

@@ -9,6 +9,12 @@ use super::request::Phase;
 use crate::scheduler::{ClaimRef, ClaimResult};
 use crate::ticket::Ticket;
 
+/// The dispatcher that a turn came from.
+pub(super) trait TurnOwner: Send + Sync {
+    /// A turn was dropped in this partition, so its tenant is ready there again.
+    fn abandoned(&self, partition: &Arc<ShardRef>);
+}
+
 /// A slot, and the tenant whose job to claim with it. See [`Dispatcher`](super::Dispatcher).
 ///
 /// Dropping it frees the slot and leaves the tenant ready, as is right after a claim that failed.
@@ -20,25 +26,18 @@ pub struct Turn {
     ticket: Ticket,
     permit: Permit,
     /// This keeps alive the dispatcher's backlog, which the claim refers to.
-    _dispatcher: Arc<dyn Send + Sync>,
+    dispatcher: Arc<dyn TurnOwner>,
 }
 
 impl Turn {
     pub(super) fn new(
-        dispatcher: Arc<dyn Send + Sync>,
+        dispatcher: Arc<dyn TurnOwner>,
         partition: Arc<ShardRef>,
         claim: ClaimRef,
         ticket: Ticket,
         permit: Permit,
     ) -> Self {
-        Self {
-            partition,
-            claim,
-            result: ClaimResult::Abandoned,
-            ticket,
-            permit,
-            _dispatcher: dispatcher,
-        }
+        Self { partition, claim, result: ClaimResult::Abandoned, ticket, permit, dispatcher }
     }
 
     /// The tenant whose turn it is.
@@ -74,6 +73,9 @@ impl Drop for Turn {
         self.partition.operate(|state, events| {
             self.claim.end(self.result, request, &mut state.scheduler, events);
         });
+        if self.result == ClaimResult::Abandoned {
+            self.dispatcher.abandoned(&self.partition);
+        }
     }
 }
 

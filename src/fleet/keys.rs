@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 /// The keys of one partition. They share a hash tag, and so a cluster's slot.
-pub(super) struct Keys(pub(super) [String; 4]);
+pub(super) struct Keys(pub(super) [String; 6]);
 
 impl Keys {
     pub(super) fn new(fleet: &str, partition: &str) -> Self {
@@ -17,7 +17,10 @@ impl Keys {
 
     fn tagged(fleet: &str, partition: &str) -> Self {
         let tag = format!("{}:{partition}", escaped(fleet));
-        Self(["leases", "reports", "demands", "buckets"].map(|name| key(&tag, name)))
+        Self(
+            ["leases", "reports", "demands", "buckets", "changes", "windows"]
+                .map(|name| key(&tag, name)),
+        )
     }
 }
 

@@ -8,14 +8,23 @@ use tokio::time::timeout;
 use super::FleetError;
 use super::server::{Connection, Server};
 
+/// A cluster's answer is followed to another node at most this often.
+const REDIRECTS: usize = 3;
+
 pub(super) struct Lua {
-    text: &'static str,
     script: Script,
+    /// Whether the server may have the script already.
+    is_cached: bool,
 }
 
 impl Lua {
-    pub(super) fn new(text: &'static str) -> Self {
-        Self { text, script: Script::new(text) }
+    pub(super) fn new(text: &str) -> Self {
+        Self { script: Script::new(text), is_cached: true }
+    }
+
+    /// A script that is loaded each time that it runs.
+    pub(super) fn uncached(text: &str) -> Self {
+        Self { is_cached: false, ..Self::new(text) }
     }
 }
 
@@ -29,11 +38,13 @@ pub(super) struct Link {
     server: Server,
     /// Taken for each exchange, so that one that fails or times out is not used again.
     connection: Option<Connection>,
+    /// The node that a cluster is moving the keys to.
+    importer: Option<Connection>,
 }
 
 impl Link {
     pub(super) fn new(server: Server) -> Self {
-        Self { server, connection: None }
+        Self { server, connection: None, importer: None }
     }
 
     /// `arguments` adds the number of keys, the keys and the rest. It is called for each attempt.
@@ -46,14 +57,14 @@ impl Link {
         let exchange = async {
             // It may have been closed while it was idle, or its node may no longer be the primary.
             if let Some(mut used) = self.connection.take() {
-                let answer = evaluate(&mut used, lua, &mut arguments).await;
+                let answer = self.follow(&mut used, lua, &mut arguments).await;
                 if answer.as_ref().err().is_none_or(is_migration) {
                     self.connection = Some(used);
                     return answer;
                 }
             }
-            let mut fresh = self.server.connect(patience).await?;
-            let answer = evaluate(&mut fresh, lua, &mut arguments).await?;
+            let mut fresh = self.server.connect().await?;
+            let answer = self.follow(&mut fresh, lua, &mut arguments).await?;
             self.connection = Some(fresh);
             Ok(answer)
         };
@@ -64,37 +75,58 @@ impl Link {
         };
         Err(Failure { error: self.server.error(&cause), is_migration })
     }
+
+    /// Runs the script on the node that has its keys. All of a link's keys are in one slot of a cluster.
+    async fn follow<T: FromRedisValue>(
+        &mut self,
+        node: &mut Connection,
+        lua: &Lua,
+        arguments: &mut impl FnMut(&mut Cmd),
+    ) -> RedisResult<T> {
+        let mut answer = evaluate(node, lua, arguments, false).await;
+        for _ in 0..REDIRECTS {
+            let Err(error) = &answer else { break };
+            let Some((address, _)) = error.redirect_node() else { break };
+            if error.kind() != ErrorKind::Server(ServerErrorKind::Ask) {
+                *node = self.server.reach(node, address).await?;
+                answer = evaluate(node, lua, arguments, false).await;
+                continue;
+            }
+            let mut importer = match self.importer.take().filter(|it| it.is_at(address)) {
+                Some(known) => known,
+                None => self.server.reach(node, address).await?,
+            };
+            answer = evaluate(&mut importer, lua, arguments, true).await;
+            self.importer = answer.as_ref().err().is_none_or(is_migration).then_some(importer);
+        }
+        answer
+    }
 }
 
 async fn evaluate<T: FromRedisValue>(
-    connection: &mut Connection,
+    Connection { channel, .. }: &mut Connection,
     lua: &Lua,
     arguments: &mut impl FnMut(&mut Cmd),
+    is_asking: bool,
 ) -> RedisResult<T> {
-    let mut call = |command, script| {
-        let mut call = redis::cmd(command);
-        arguments(call.arg(script));
-        call
-    };
-    let by_hash = call("EVALSHA", lua.script.get_hash());
-    let answer = match connection {
-        Connection::Single(node) => by_hash.query_async(node).await,
-        Connection::Cluster(cluster) => by_hash.query_async(cluster).await,
-    };
-    if answer
-        .as_ref()
-        .err()
-        .is_none_or(|error| error.kind() != ErrorKind::Server(ServerErrorKind::NoScript))
-    {
-        return answer;
-    }
-    match connection {
-        Connection::Single(node) => {
-            lua.script.load_async(node).await?;
-            by_hash.query_async(node).await
+    let mut call = redis::cmd("EVALSHA");
+    arguments(call.arg(lua.script.get_hash()));
+    let mut must_load = !lua.is_cached;
+    loop {
+        if must_load {
+            lua.script.load_async(channel).await?;
         }
-        // Loading it would need every node to be up.
-        Connection::Cluster(cluster) => call("EVAL", lua.text).query_async(cluster).await,
+        if is_asking {
+            redis::cmd("ASKING").exec_async(channel).await?;
+        }
+        match call.query_async(channel).await {
+            Err(error)
+                if !must_load && error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) =>
+            {
+                must_load = true
+            }
+            answer => return answer,
+        }
     }
 }
 
@@ -109,9 +141,6 @@ fn explanation(error: &RedisError) -> &'static str {
         }
         ErrorKind::Server(ServerErrorKind::NoPerm) => {
             "its access list must allow the keys `fair-admission:*` and the commands in the fleet's guide: "
-        }
-        ErrorKind::Server(ServerErrorKind::Moved) => {
-            "in a cluster, the access list must allow `CLUSTER SLOTS`: "
         }
         _ => "",
     }

@@ -10,6 +10,7 @@ use super::demand::{Claimant, ReplicaDemand, Split};
 use super::keys::Keys;
 use super::link::{Failure, Link};
 use super::prices::Prices;
+use super::rates::{RateReport, allowance};
 use super::schedule::{Schedule, Standing};
 use super::tick::{Lease, Report, TICK};
 use super::{Fleet, FleetCeiling, random_id};
@@ -28,8 +29,6 @@ pub(super) const TICKS_OF_PATIENCE: u32 = 2;
 const TICKS_OF_MIGRATION: u32 = 8;
 /// A replica asks for a standby slot for this long after a request.
 const RECENT: Duration = Duration::from_secs(60);
-/// How many tenants' use of their rates one report carries.
-const RATE_LIMITED_TENANTS: usize = 64;
 
 pub(super) struct Member {
     id: String,
@@ -37,6 +36,11 @@ pub(super) struct Member {
     link: Link,
     keys: Keys,
     attempts: u64,
+    last_answered: u64,
+    replicas: u32,
+    /// The number of the last change of a bucket that this replica has heard of.
+    rate_cursor: u64,
+    has_rate_backlog: bool,
     handle: PartitionHandle,
     fleet_ceiling: FleetCeiling,
     ceilings: watch::Sender<CapacityRevision>,
@@ -76,6 +80,10 @@ impl Member {
             link: Link::new(fleet.server.clone()),
             keys: Keys::new(&fleet.name, &fleet_ceiling.partition),
             attempts: 0,
+            last_answered: 0,
+            replicas: 1,
+            rate_cursor: 0,
+            has_rate_backlog: false,
             handle,
             fleet_ceiling,
             ceilings,
@@ -100,8 +108,32 @@ impl Member {
         // Nothing is running, so the slots are free for others now. If this fails, the lease lapses.
         self.ceilings
             .send_modify(|revision| revision.set_ceiling(&self.fleet_ceiling.partition, 0));
-        let rates = self.handle.take_rate_use(RATE_LIMITED_TENANTS);
-        _ = self.exchange(&Report { rates, ..Report::default() }).await;
+        loop {
+            let rates = Some(self.survey_rates()).filter(|rates| !rates.uses.is_empty());
+            let mut report = Report { rates, ..Report::default() };
+            let Ok(mut lease) = self.exchange(&report).await else { return };
+            let has_backlog = self.has_rate_backlog;
+            self.follow_rates(&mut lease, &mut report);
+            if !has_backlog {
+                return;
+            }
+        }
+    }
+
+    fn survey_rates(&mut self) -> RateReport {
+        let (tenants, _) = allowance(self.replicas);
+        let survey = self.handle.survey_rates(tenants);
+        self.has_rate_backlog = survey.has_backlog;
+        RateReport::new(self.rate_cursor, tenants, survey.uses)
+    }
+
+    fn follow_rates(&mut self, lease: &mut Lease, report: &mut Report) {
+        if let Some((report, reply)) = report.rates.take().zip(lease.rates.take()) {
+            let answer = report.answer(reply);
+            self.rate_cursor = answer.cursor;
+            self.has_rate_backlog |= answer.is_behind || answer.news.has_losses;
+            self.handle.take_in(answer.news);
+        }
     }
 
     /// `None` once the partition has ended.
@@ -119,11 +151,12 @@ impl Member {
                 let is_moving = lease.slots < report.using
                     || report.caps.iter().any(|claim| claim.wanted < claim.in_flight)
                     || (lease.slots < lease.target && had_shortage);
-                self.follow(&lease, report, started);
+                self.follow(lease, report, started);
                 Some(Standing::Leased {
                     requests: levels.in_flight + levels.queued,
                     had_shortage,
                     is_moving,
+                    pace: if self.has_rate_backlog { allowance(self.replicas).1 } else { 1 },
                 })
             }
             Err(failure) => {
@@ -151,6 +184,7 @@ impl Member {
             (self.prices.observe(tenants, totals.charge, elapsed), self.caps.claims(tenants));
         let wanted: NameMap<_> =
             caps.iter().map(|claim| (claim.tenant.clone(), claim.wanted as usize)).collect();
+        let rates = totals.has_rates.then(|| self.survey_rates());
         let claimants = tenants.iter().map(|report| {
             // What waits for tokens can use a slot only now and then.
             let by_rate = if report.is_over_rate { report.in_flight + 1 } else { usize::MAX };
@@ -173,7 +207,8 @@ impl Member {
             prices,
             demand: ReplicaDemand::of(claimants, &self.split, levels.capacity),
             caps,
-            rates: self.handle.take_rate_use(RATE_LIMITED_TENANTS),
+            last_answered: self.last_answered,
+            rates,
         })
     }
 
@@ -192,10 +227,13 @@ impl Member {
             *attempts += 1;
             report.write(call, keys, id, *attempts);
         };
-        link.run(&TICK, arguments, self.tick * TICKS_OF_PATIENCE).await
+        let lease = link.run(&TICK, arguments, self.tick * TICKS_OF_PATIENCE).await?;
+        self.last_answered = self.attempts;
+        Ok(lease)
     }
 
-    fn follow(&mut self, lease: &Lease, mut report: Report, started: Instant) {
+    fn follow(&mut self, mut lease: Lease, mut report: Report, started: Instant) {
+        self.replicas = lease.replicas;
         self.series.leased(lease.replicas, lease.fleet_ceiling);
         (self.leased_at, self.least_ceiling) = (Some(started), lease.fleet_ceiling as usize);
         self.prices.typical = Some(lease.typical_price).filter(|_| report.prices.count > 0);
@@ -210,18 +248,15 @@ impl Member {
         });
         let caps = self.caps.shares(report.caps.iter().zip(answers), lease.replicas);
 
-        let buckets = report.rates.iter_mut().flat_map(|(_, used)| &mut used.buckets);
-        buckets.zip(&lease.missing).for_each(|(bucket, micros)| bucket.missing = micros / 1e6);
-
         let peers = Peers { count: lease.replicas.saturating_sub(1), interval: self.tick };
-        let (weights, rates) = (self.split.factors.clone(), report.rates);
+        let weights = self.split.factors.clone();
         self.handle.apply(Allocation {
             peers: Some(peers),
             spare: Some(lease.spare),
             weights,
             caps,
-            rates,
         });
+        self.follow_rates(&mut lease, &mut report);
         self.publish(lease.slots, started);
     }
 

@@ -29,9 +29,11 @@ mod demand;
 mod error;
 mod keys;
 mod link;
+mod lists;
 mod member;
 mod overrides;
 mod prices;
+mod rates;
 mod schedule;
 mod server;
 mod tick;
@@ -43,14 +45,12 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use self::caps::CapClaim;
 pub use self::error::FleetError;
 use self::keys::Keys;
-use self::link::Link;
+use self::link::{Link, Lua};
 use self::member::Member;
 use self::overrides::SharedOverrides;
 use self::server::Server;
-use self::tick::{Report, TICK};
 use crate::admission::{Admission, OverrideHandle};
 use crate::name::Name;
 use crate::policy::PolicyError;
@@ -130,37 +130,22 @@ impl Fleet {
         Self { tick: tick.clamp(Duration::from_millis(10), Duration::from_secs(60)), ..self }
     }
 
-    /// Takes a lease on keys of its own and gives it back, to find a wrong set-up at start-up. Nothing else needs
+    /// Tries every command that the fleet uses, on keys of its own, to find a wrong set-up at start-up. Nothing else needs
     /// it: a replica that cannot use the server runs on its fallback, and logs this same error.
     ///
     /// # Errors
     ///
     /// If the server does not answer within five seconds, refuses the password, is read-only, or
-    /// has an access list that forbids the keys or a command that leases need.
+    /// has an access list that forbids the keys or a command.
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, its keys expire within a second.
+    /// Dropping the future leaves nothing behind.
     pub async fn check(&self) -> Result<(), FleetError> {
-        let (mut link, keys, id) =
-            (Link::new(self.server.clone()), Keys::for_check(&self.name), random_id());
-        // A report that names a tenant, and then one that does not, run every command.
-        let caps =
-            vec![CapClaim { tenant: Name::new(&id), cap: 1, demand: 1, in_flight: 0, wanted: 1 }];
-        let mut attempts = 0;
-        for report in [
-            Report { lifetime: Duration::from_secs(1), caps, ..Report::default() },
-            Report::default(),
-        ] {
-            let arguments = |call: &mut _| {
-                attempts += 1;
-                report.write(call, &keys, &id, attempts);
-            };
-            link.run::<()>(&TICK, arguments, Duration::from_secs(5))
-                .await
-                .map_err(|failure| failure.error)?;
-        }
-        Ok(())
+        let (mut link, keys) = (Link::new(self.server.clone()), Keys::for_check(&self.name));
+        let script = Lua::uncached(include_str!("check.lua"));
+        let arguments = |call: &mut redis::Cmd| _ = call.arg(2).arg(&keys.0[..2]);
+        link.run(&script, arguments, Duration::from_secs(5)).await.map_err(|failure| failure.error)
     }
 
     /// Makes the future that keeps one partition's lease, and publishes it on `ceilings`; spawn it.

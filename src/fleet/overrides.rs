@@ -1,5 +1,9 @@
 //! Keeps one replica's overrides the same as the fleet's. The change that reaches the server last wins.
+//!
+//! Each replica remembers the latest change of each tenant, removals included. If the server has an older
+//! one or none, it has lost data, and the replica restores it.
 
+use std::cmp::Ordering;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -20,17 +24,28 @@ static OVERRIDES: LazyLock<Lua> = LazyLock::new(|| Lua::new(include_str!("overri
 /// It keeps an expiry within the whole numbers that Lua can count, and is over a thousand years.
 const MAX_MILLIS: u128 = 1 << 45;
 
-/// An override that this replica and the server are known to have had alike.
-struct Agreed {
-    local: OverrideInForce,
-    /// The version in which the server got it, unless this replica has only just sent it.
-    set_in: Option<u64>,
+/// The server keeps a removal for this long.
+const REMOVAL_LIFETIME: Duration = Duration::from_secs(3600);
+/// Beyond this many tenants, the older half of the removals is forgotten.
+const MAX_KNOWN: usize = 65_536;
+
+/// The latest change of one tenant's override that the server is known to have had.
+#[derive(Clone, Copy)]
+struct Known {
+    /// It is `None` after a removal or an expiry.
+    local: Option<OverrideInForce>,
+    /// The server's version at that change.
+    set_in: u64,
 }
+
+/// What to store for one tenant. `set_in` is zero for a new change.
+type Change = Known;
 
 struct Stored {
     tenant: Name,
     set_in: u64,
-    /// `None` if a later release wrote something that this one cannot read.
+    is_removal: bool,
+    /// `None` for a removal, and for what a later release wrote that this one cannot read.
     order: Option<Override>,
 }
 
@@ -42,6 +57,7 @@ impl FromRedisValue for Stored {
         Ok(Self {
             tenant: Name::new(&tenant),
             set_in,
+            is_removal: limits.is_empty(),
             order: decode(&limits).map(|order| order.expires_in(lifetime)),
         })
     }
@@ -53,9 +69,10 @@ pub(super) struct SharedOverrides {
     tick: Duration,
     handle: OverrideHandle,
     log: OverrideLog,
-    agreed: NameMap<Agreed>,
-    /// The serial numbers of those that were agreed until the server lost them. Any change goes before these.
-    lost: NameMap<u64>,
+    known: NameMap<Known>,
+    /// The tenants whose latest change the server has lost.
+    lost: Vec<Name>,
+    answered_at: Instant,
     /// It is random, and changes when the server has lost the key.
     epoch: String,
     version: u64,
@@ -69,8 +86,9 @@ impl SharedOverrides {
             tick: fleet.tick,
             handle,
             log: OverrideLog::default(),
-            agreed: NameMap::default(),
-            lost: NameMap::default(),
+            known: NameMap::default(),
+            lost: Vec::new(),
+            answered_at: Instant::now(),
             epoch: String::new(),
             version: 0,
         }
@@ -84,103 +102,101 @@ impl SharedOverrides {
 
     /// `None` once the admission is gone.
     async fn step(&mut self) -> Option<()> {
-        let (local, now) = (self.handle.list()?, Instant::now());
-        // One that has run out was not removed, and the server may have a newer one by now.
-        self.agreed.retain(|_, agreed| agreed.local.expiry.is_none_or(|expiry| expiry > now));
-        let changes = self.changes(&local);
-        let restores = |tenant: &Name, in_force: &Option<OverrideInForce>| {
-            in_force.is_some_and(|it| self.lost.get(tenant) == Some(&it.serial))
-        };
+        let mut changes = self.changes()?;
+        for tenant in &self.lost {
+            if let Some(&known) = self.known.get(tenant) {
+                changes.entry(tenant.clone()).or_insert(known);
+            }
+        }
         let arguments = |call: &mut Cmd| {
             call.arg((1, &self.key, &self.epoch, self.version, random_id()));
-            for (tenant, in_force) in &changes {
-                let expiry = in_force.and_then(|in_force| in_force.expiry);
-                let millis =
-                    expiry.map_or(-1, |expiry| (expiry - now).as_millis().min(MAX_MILLIS) as i64);
-                call.arg((
-                    tenant.as_bytes(),
-                    millis,
-                    in_force.map(|it| encode(it.order)).unwrap_or_default(),
-                ));
-                call.arg(restores(tenant, in_force));
+            for (tenant, Change { local, set_in }) in &changes {
+                let left = local.and_then(|it| it.expiry).map(|expiry| expiry - Instant::now());
+                let millis = left.map_or(-1, |left| left.as_millis().min(MAX_MILLIS) as i64);
+                let limits = local.map(|it| encode(it.order)).unwrap_or_default();
+                call.arg((tenant.as_bytes(), millis, limits, set_in));
             }
         };
-        let answer = self.link.run(&OVERRIDES, arguments, self.tick * TICKS_OF_PATIENCE).await;
+        let answer: Result<(String, u64, bool, Option<Vec<Stored>>), _> =
+            self.link.run(&OVERRIDES, arguments, self.tick * TICKS_OF_PATIENCE).await;
         self.log.exchanged(answer.as_ref().err().map(|failure| &failure.error as _));
-        let Ok((epoch, version, stored)): Result<(String, _, Option<Vec<Stored>>), _> = answer
-        else {
+        changes.retain(|_, change| change.set_in == 0);
+        let Ok((epoch, version, has_losses, stored)) = answer else {
             // They may have arrived, so a later removal must be sent. No override has this serial number.
             for (tenant, local) in
-                changes.into_iter().filter_map(|(tenant, set)| Some((tenant, set?)))
+                changes.into_iter().filter_map(|(tenant, it)| Some((tenant, it.local?)))
             {
-                self.agreed.insert(
-                    tenant,
-                    Agreed { local: OverrideInForce { serial: 0, ..local }, set_in: None },
-                );
+                let local = Some(OverrideInForce { serial: 0, ..local });
+                self.known.insert(tenant, Known { local, set_in: self.version });
             }
             return Some(());
         };
-
-        // The server may have had a newer one than what was restored, so that is set again from its answer.
-        let sent: Vec<_> = changes
-            .into_iter()
-            .map(|(tenant, set)| (restores(&tenant, &set).then_some(0), tenant, set))
-            .collect();
-        self.lost.clear();
-        if epoch != self.epoch {
-            self.lost
-                .extend(self.agreed.drain().map(|(tenant, agreed)| (tenant, agreed.local.serial)));
-        }
         (self.epoch, self.version) = (epoch, version);
-        for (set_in, tenant, in_force) in sent {
-            match in_force {
-                Some(local) => self.agreed.insert(tenant, Agreed { local, set_in }),
-                None => self.agreed.remove(&tenant),
-            };
+        self.lost.clear();
+        self.known.extend(
+            changes.into_iter().map(|(tenant, it)| (tenant, Known { set_in: version, ..it })),
+        );
+        let silence = std::mem::replace(&mut self.answered_at, Instant::now()).elapsed();
+        let may_have_missed_removals = silence >= REMOVAL_LIFETIME && !has_losses;
+        stored.map_or(Some(()), |stored| self.reconcile(stored, may_have_missed_removals))
+    }
+
+    /// What has been set or removed here since the server last heard.
+    fn changes(&mut self) -> Option<NameMap<Change>> {
+        let (local, now) = (self.handle.list()?, Instant::now());
+        let mut changes = NameMap::default();
+        for (tenant, known) in &mut self.known {
+            // One that has run out was not removed, and the server may have a newer one by now.
+            known.local.take_if(|it| it.expiry.is_some_and(|expiry| expiry <= now));
+            if known.local.is_some() && !local.contains_key(tenant) {
+                changes.insert(tenant.clone(), Change { local: None, set_in: 0 });
+            }
         }
-        stored.map_or(Some(()), |stored| self.adopt(stored))
-    }
-
-    /// What has been set or removed here since it was last agreed.
-    fn changes(&self, local: &NameMap<OverrideInForce>) -> NameMap<Option<OverrideInForce>> {
-        let is_agreed = |tenant, serial| {
-            self.agreed.get(tenant).is_some_and(|agreed| agreed.local.serial == serial)
-        };
-        let set = local.iter().filter(|(tenant, in_force)| !is_agreed(*tenant, in_force.serial));
-        let removed = self.agreed.keys().filter(|tenant| !local.contains_key(*tenant));
-        let set = set.map(|(tenant, in_force)| (tenant.clone(), Some(*in_force)));
-        set.chain(removed.map(|tenant| (tenant.clone(), None))).collect()
-    }
-
-    /// Puts the server's overrides in force, except where a change here has yet to be sent.
-    fn adopt(&mut self, stored: Vec<Stored>) -> Option<()> {
-        let local = self.handle.list()?;
-        let now = Instant::now();
-        self.agreed.retain(|_, agreed| agreed.local.expiry.is_none_or(|expiry| expiry > now));
-        let unsent = self.changes(&local);
-        let stored: NameMap<_> =
-            stored.into_iter().map(|stored| (stored.tenant.clone(), stored)).collect();
-        self.agreed.retain(|tenant, _| {
-            let stays = stored.contains_key(tenant) || unsent.contains_key(tenant);
-            if !stays {
-                self.handle.set(tenant, None);
+        for (tenant, in_force) in local {
+            let known = self.known.get(&tenant).and_then(|known| known.local);
+            if known.is_none_or(|known| known.serial != in_force.serial) {
+                changes.insert(tenant, Change { local: Some(in_force), set_in: 0 });
             }
-            stays
-        });
-        for (tenant, Stored { set_in, order, .. }) in
-            stored.into_iter().filter(|(tenant, _)| !unsent.contains_key(tenant))
-        {
-            match self.agreed.get_mut(&tenant) {
+        }
+        Some(changes)
+    }
+
+    /// Puts the server's later changes in force, and notes which of those known here it lacks.
+    fn reconcile(&mut self, stored: Vec<Stored>, may_have_missed_removals: bool) -> Option<()> {
+        let unsent = self.changes()?;
+        let mut absent: NameMap<_> = self
+            .known
+            .iter()
+            .filter(|(_, it)| it.local.is_some())
+            .map(|(tenant, _)| (tenant.clone(), ()))
+            .collect();
+        for Stored { tenant, set_in, is_removal, order } in stored {
+            absent.remove(&tenant);
+            let known = self.known.get(&tenant);
+            match known.map_or(0, |known| known.set_in).cmp(&set_in) {
+                _ if unsent.contains_key(&tenant) => {}
+                Ordering::Greater => self.lost.push(tenant),
+                Ordering::Less if order.is_some() || is_removal => {
+                    let is_change = order.is_some() || known.is_some_and(|it| it.local.is_some());
+                    let local = is_change.then(|| self.handle.set(&tenant, order)).flatten();
+                    self.known.insert(tenant, Known { local, set_in });
+                }
                 // Setting it again would evict the tenant's requests again.
-                Some(agreed) if agreed.set_in.is_none_or(|known| known == set_in) => {
-                    agreed.set_in = Some(set_in)
-                }
-                _ if order.is_none() => {}
-                _ => {
-                    let local = self.handle.set(&tenant, order)?;
-                    self.agreed.insert(tenant, Agreed { local, set_in: Some(set_in) });
-                }
+                Ordering::Less | Ordering::Equal => {}
             }
+        }
+        for tenant in absent.into_keys().filter(|tenant| !unsent.contains_key(tenant)) {
+            if may_have_missed_removals {
+                self.handle.set(&tenant, None);
+                self.known.remove(&tenant);
+            } else {
+                self.lost.push(tenant);
+            }
+        }
+        if self.known.len() > MAX_KNOWN {
+            let mut versions = Vec::from_iter(self.known.values().map(|known| known.set_in));
+            let median = *versions.select_nth_unstable(MAX_KNOWN / 2).1;
+            self.known.retain(|_, known| known.local.is_some() || known.set_in > median);
         }
         Some(())
     }

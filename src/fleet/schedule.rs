@@ -23,6 +23,8 @@ pub(super) enum Standing {
         had_shortage: bool,
         /// Whether the replica is to give up slots, or waits for some that are due to it.
         is_moving: bool,
+        /// How many reports to make in a tick. It is above one while rates wait for an exchange.
+        pace: u32,
     },
 }
 
@@ -51,7 +53,8 @@ impl Schedule {
     pub(super) async fn wait(&mut self, standing: Standing, levels: impl Fn() -> Option<Levels>) {
         let is_follow_up = matches!(standing, Standing::Leased { is_moving: true, .. })
             && self.early_reports >= KEPT_FOR_DEMAND + 1.0;
-        let due = self.last_report + if is_follow_up { self.tick / 4 } else { self.tick };
+        let pace = if let Standing::Leased { pace, .. } = standing { pace } else { 1 };
+        let due = self.last_report + self.tick / pace.max(if is_follow_up { 4 } else { 1 });
         let mut is_closed = levels().is_none_or(|levels| levels.is_closed);
         // Nothing signals the end of draining, so a closed partition is watched.
         while Instant::now() < due

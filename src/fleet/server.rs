@@ -1,24 +1,42 @@
 //! Where Redis or Valkey is, and how to reach the node that takes writes.
 
 use std::fmt;
-use std::time::Duration;
+use std::net::{IpAddr, SocketAddr};
 
 use redis::aio::MultiplexedConnection;
-use redis::cluster::ClusterClient;
-use redis::cluster_async::ClusterConnection;
+use redis::io::AsyncDNSResolver;
 use redis::sentinel::{SentinelClientBuilder, SentinelServerType};
 use redis::{
     AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, ErrorKind, IntoConnectionInfo,
-    RedisError, RedisResult, TlsCertificates, TlsMode, Value,
+    RedisError, RedisFuture, RedisResult, TlsCertificates, TlsMode, Value,
 };
 use rustls::crypto::CryptoProvider;
 use tokio::task::JoinSet;
 
 use super::FleetError;
 
-pub(super) enum Connection {
-    Single(MultiplexedConnection),
-    Cluster(ClusterConnection),
+pub(super) struct Connection {
+    pub(super) channel: MultiplexedConnection,
+    node: ConnectionInfo,
+}
+
+impl Connection {
+    pub(super) fn is_at(&self, address: &str) -> bool {
+        self.node.addr().to_string() == address
+    }
+}
+
+/// Gives one address for any name.
+struct Pinned(IpAddr);
+
+impl AsyncDNSResolver for Pinned {
+    fn resolve<'a, 'b: 'a>(
+        &'a self,
+        _: &'b str,
+        port: u16,
+    ) -> RedisFuture<'a, Box<dyn Iterator<Item = SocketAddr> + Send + 'a>> {
+        Box::pin(async move { Ok(Box::new(std::iter::once(SocketAddr::new(self.0, port))) as _) })
+    }
 }
 
 /// It has no `Debug`, since it holds passwords.
@@ -80,50 +98,70 @@ impl Server {
     }
 
     /// All known nodes are asked at once, so that one that hangs costs no time.
-    pub(super) async fn connect(&mut self, patience: Duration) -> RedisResult<Connection> {
+    pub(super) async fn connect(&mut self) -> RedisResult<Connection> {
         if !self.sentinels.is_empty() {
             let attempts =
                 self.sentinels.iter().map(|sentinel| self.clone().ask_sentinel(sentinel.clone()));
-            return first_success(attempts.collect()).await.map(Connection::Single);
+            return first_success(attempts.collect()).await;
         }
         let nodes = self.seeds.iter().chain(&self.learned);
-        let greeting =
+        let Greeting { connection, slots } =
             first_success(nodes.map(|node| self.clone().greet(node.clone())).collect()).await?;
-        let (node, slots) = match greeting {
-            Greeting::Single(connection) => return Ok(Connection::Single(connection)),
-            Greeting::Cluster { node, slots } => (*node, slots),
-        };
         let listed = slots.iter().flat_map(|range| range.iter().skip(2));
         self.learned.clear();
-        for other in listed.filter_map(|listed| at(&node, listed)) {
+        for other in listed.filter_map(|listed| read_node(&connection.node, listed)) {
             if !self.seeds.iter().chain(&self.learned).any(|known| known.addr() == other.addr()) {
                 self.learned.push(other);
             }
         }
-        let cluster =
-            ClusterClient::builder([node]).retries(3).min_retry_wait(5).max_retry_wait(20);
-        let cluster = cluster.connection_timeout(patience / 2).response_timeout(patience);
-        let cluster =
-            self.certificates.iter().cloned().fold(cluster, |cluster, roots| cluster.certs(roots));
-        cluster.build()?.get_async_connection().await.map(Connection::Cluster)
+        Ok(connection)
+    }
+
+    /// Connects to the `host:port` that a cluster's node has named.
+    pub(super) async fn reach(&self, from: &Connection, address: &str) -> RedisResult<Connection> {
+        let node = address.rsplit_once(':').and_then(|(host, port)| {
+            Some(at(&from.node, host.trim_matches(['[', ']']), port.parse().ok()?))
+        });
+        self.open(node.ok_or((ErrorKind::Parse, "a cluster named a node that is no address"))?)
+            .await
+    }
+
+    /// Some clusters announce IP addresses, and have a certificate only for the name in their URL.
+    async fn open(&self, node: ConnectionInfo) -> RedisResult<Connection> {
+        let connect = async |node: &ConnectionInfo, config| {
+            let client = match self.certificates.clone() {
+                Some(roots) => Client::build_with_tls(node.clone(), roots)?,
+                None => Client::open(node.clone())?,
+            };
+            client.get_multiplexed_async_connection_with_config(&config).await
+        };
+        let mut channel = connect(&node, unhurried()).await;
+        if let (
+            Err(_),
+            ConnectionAddr::TcpTls { host, port, .. },
+            ConnectionAddr::TcpTls { host: name, .. },
+        ) = (&channel, node.addr(), self.seeds[0].addr())
+        {
+            if let Some(ip) = host.parse().ok().filter(|_| host != name) {
+                channel =
+                    connect(&at(&node, name, *port), unhurried().set_dns_resolver(Pinned(ip)))
+                        .await;
+            }
+        }
+        Ok(Connection { channel: channel?, node })
     }
 
     async fn greet(self, node: ConnectionInfo) -> RedisResult<Greeting> {
-        let client = match self.certificates {
-            Some(roots) => Client::build_with_tls(node.clone(), roots)?,
-            None => Client::open(node.clone())?,
-        };
-        let mut connection =
-            client.get_multiplexed_async_connection_with_config(&unhurried()).await?;
-        match redis::cmd("CLUSTER").arg("SLOTS").query_async(&mut connection).await {
-            Ok(slots) => Ok(Greeting::Cluster { node: node.into(), slots }),
+        let mut connection = self.open(node).await?;
+        match redis::cmd("CLUSTER").arg("SLOTS").query_async(&mut connection.channel).await {
+            Ok(slots) => Ok(Greeting { connection, slots }),
             // A server on its own says that it is no cluster, or its access list keeps it from saying.
             Err(error)
                 if !matches!(error.code(), Some("ERR" | "NOPERM")) || !self.learned.is_empty() =>
             {
                 Err(error)
             }
-            Err(_) if self.seeds.len() == 1 => Ok(Greeting::Single(connection)),
+            Err(_) if self.seeds.len() == 1 => Ok(Greeting { connection, slots: Vec::new() }),
             // Replicas would each pick one, and so form several fleets.
             Err(error) => Err((
                 ErrorKind::InvalidClientConfig,
@@ -134,7 +172,7 @@ impl Server {
         }
     }
 
-    async fn ask_sentinel(self, sentinel: ConnectionInfo) -> RedisResult<MultiplexedConnection> {
+    async fn ask_sentinel(self, sentinel: ConnectionInfo) -> RedisResult<Connection> {
         type Builder = SentinelClientBuilder;
         fn set<T>(
             builder: Builder,
@@ -167,13 +205,15 @@ impl Server {
             Builder::set_client_to_redis_tls_mode,
         );
         let client = builder.set_client_to_redis_db(ours.db()).build()?.async_get_client().await?;
-        client.get_multiplexed_async_connection_with_config(&unhurried()).await
+        let channel = client.get_multiplexed_async_connection_with_config(&unhurried()).await?;
+        Ok(Connection { channel, node: client.get_connection_info().clone() })
     }
 }
 
-enum Greeting {
-    Single(MultiplexedConnection),
-    Cluster { node: Box<ConnectionInfo>, slots: Vec<Vec<Value>> },
+struct Greeting {
+    connection: Connection,
+    /// It is empty for a server that is no cluster.
+    slots: Vec<Vec<Value>>,
 }
 
 /// Callers set one limit on the whole exchange.
@@ -196,24 +236,24 @@ async fn first_success<T: 'static>(mut attempts: JoinSet<RedisResult<T>>) -> Red
 }
 
 /// The same account, at a node that `CLUSTER SLOTS` has listed.
-fn at(account: &ConnectionInfo, listed: &Value) -> Option<ConnectionInfo> {
-    let ([new_host, new_port, ..], mut address) = (listed.as_sequence()?, account.addr().clone())
-    else {
-        return None;
-    };
-    let (ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. }) =
+fn read_node(account: &ConnectionInfo, listed: &Value) -> Option<ConnectionInfo> {
+    let [host, port, ..] = listed.as_sequence()? else { return None };
+    let host: String = redis::from_redis_value_ref(host).unwrap_or_default();
+    Some(at(account, &host, redis::from_redis_value_ref(port).ok()?))
+}
+
+/// The same account at another address. A node that does not know its own host leaves that empty.
+fn at(account: &ConnectionInfo, new_host: &str, new_port: u16) -> ConnectionInfo {
+    let mut address = account.addr().clone();
+    if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } =
         &mut address
-    else {
-        return None;
-    };
-    *port = redis::from_redis_value_ref(new_port).ok()?;
-    // A node that does not know its own address leaves it out.
-    if let Some(new_host) =
-        redis::from_redis_value_ref::<String>(new_host).ok().filter(|host| !host.is_empty())
     {
-        *host = new_host;
+        *port = new_port;
+        if !new_host.is_empty() {
+            new_host.clone_into(host);
+        }
     }
-    Some(account.clone().set_addr(address))
+    account.clone().set_addr(address)
 }
 
 fn uses_tls(node: &ConnectionInfo) -> bool {

@@ -1,7 +1,7 @@
 -- One replica's tick: takes its report, and grants its lease. docs/fleet.md has the format of the keys.
 -- Replicas of different releases share them, so a field may be added at the end but never changed.
 
-local leases_key, reports_key, demands_key, buckets_key = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
+local leases_key, reports_key, demands_key = KEYS[1], KEYS[2], KEYS[3]
 local EXPIRY, WARM_UNTIL, TICK, GRANTED, HELD, CEILING, DEMAND, MET, UNMET_WEIGHT, WEIGHT =
   1, 2, 3, 4, 5, 6, 7, 8, 9, 10
 -- A lease without CLASSES has all its demand in the default class.
@@ -33,7 +33,8 @@ for i = 1, number() do
   mine[CLASSES][i] = { number(), number(), number(), number(), number() }
 end
 -- The last of the names are claims under caps, one for each of `caps`.
-local names, demands, capped_in_flight, caps, buckets, has_gap, age, taken, known_missing = cmsgpack.unpack(text())
+local names, demands, capped_in_flight, caps = cmsgpack.unpack(text())
+local last_answered, rate_report = number(), text()
 local first_claim = #names - #caps + 1
 
 -- The server is slow to turn a Lua number in a command into text, so those in loops are written as integers.
@@ -204,32 +205,9 @@ mine[OPEN_GRANTED] = math.min(open, mine[GRANTED])
 -- A slot that is taken away stays held until the replica reports that it has let go of it.
 mine[HELD], mine[OPEN_HELD] = math.max(mine[GRANTED], using), math.max(mine[OPEN_GRANTED], open_in_flight)
 
--- Rates. A bucket's score is the time at which it will be full.
-
--- This is in the year 3084, and in microseconds it still fits an integer.
-local LAST_SCORE = 2 ^ 45
-local missing = {}
-if #buckets > 0 then
-  local scores, changes, count, latest = redis.call('ZMSCORE', buckets_key, unpack(buckets)), {}, 0, now
-  for i = 1, #buckets do
-    local stored = scores[i] and scores[i] + 0
-    local score = now - age[i]
-    if stored and stored > score then score = stored end
-    score = score + taken[i]
-    -- If the record is lost or has missed a report, the bucket lacks at least what the replica knows of.
-    if has_gap[i] == 1 or not stored then score = math.max(score, now + known_missing[i]) end
-    if score < 0 then score = 0 elseif score > LAST_SCORE then score = LAST_SCORE end
-    if score ~= stored then
-      changes[count + 1], changes[count + 2], count = format('%de-3', score * 1000), buckets[i], count + 2
-    end
-    missing[i] = (score - now) * 1000
-    if score > latest then latest = score end
-  end
-  redis.call('ZREMRANGEBYSCORE', buckets_key, '-inf', now - lifetime)
-  if count > 0 then redis.call('ZADD', buckets_key, unpack(changes)) end
-  local expires_in = format('%d', latest - now + lifetime + 1)
-  for _, condition in ipairs({ 'NX', 'GT' }) do redis.call('PEXPIRE', buckets_key, expires_in, condition) end
-end
+-- The server has lost data if it does not remember the last report that it answered.
+local has_losses = last_answered > (last and last[TICK] or 0)
+local rates = rate_report and exchange_rates(rate_report, now, lifetime, has_losses) or false
 
 -- Each name's total is the sum of the reports. If any key has been evicted, both start again.
 
@@ -298,4 +276,4 @@ for _, key in ipairs({ reports_key, demands_key }) do redis.call('PEXPIRE', key,
 -- A reply loses the fraction of a number.
 for class = 1, TOP_CLASS do levels[class] = tostring(levels[class]) end
 local price = tostring(math.exp(all.log_prices / math.max(all.prices, 1)))
-return { mine[GRANTED], target, all.replicas, ceiling, my_headroom, my_reserved, levels, price, totals, claims, missing }
+return { mine[GRANTED], target, all.replicas, ceiling, my_headroom, my_reserved, levels, price, totals, claims, rates }

@@ -4,20 +4,20 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use redis::{Cmd, FromRedisValue, ParsingError, Value};
-use rmp::encode::{self, ByteBuf};
 
 use super::caps::CapClaim;
 use super::demand::{ClassDemand, ReplicaDemand};
 use super::keys::Keys;
 use super::link::Lua;
+use super::lists::Lists;
 use super::prices::PriceSample;
+use super::rates::{RateReply, RateReport};
 use crate::admission::Totals;
-use crate::name::Name;
-use crate::rate::{Measure, Rate};
-use crate::scheduler::{RateUse, SpareSlots};
+use crate::scheduler::SpareSlots;
 use crate::ticket::{Class, PerClass};
 
-pub(super) static TICK: LazyLock<Lua> = LazyLock::new(|| Lua::new(include_str!("tick.lua")));
+pub(super) static TICK: LazyLock<Lua> =
+    LazyLock::new(|| Lua::new(concat!(include_str!("rates.lua"), include_str!("tick.lua"))));
 
 /// What a replica says at each tick. The default gives its lease back.
 #[derive(Default)]
@@ -33,15 +33,17 @@ pub(super) struct Report {
     pub(super) prices: PriceSample,
     pub(super) demand: ReplicaDemand,
     pub(super) caps: Vec<CapClaim>,
-    /// The partition's has no name.
-    pub(super) rates: Vec<(Option<Name>, RateUse)>,
+    /// The serial number of the last report that was answered.
+    pub(super) last_answered: u64,
+    /// It is `None` while there are no rates.
+    pub(super) rates: Option<RateReport>,
 }
 
 impl Report {
     /// `serial` numbers each attempt, so that the server can tell one that was overtaken.
     pub(super) fn write(&self, call: &mut Cmd, keys: &Keys, replica: &str, serial: u64) {
-        // Without rates, a cluster that moves the keys has one fewer to miss.
-        let keys = &keys.0[..if self.rates.is_empty() { 3 } else { 4 }];
+        // Without rates, a cluster that moves the keys has fewer to miss.
+        let keys = &keys.0[..if self.rates.is_none() { 3 } else { keys.0.len() }];
         call.arg(keys.len()).arg(keys).arg((replica, self.lifetime.as_millis() as u64, serial));
         // Lua counts in floating point, and this many are as good as no limit.
         let slots = |slots: usize| slots.min(u32::MAX as usize);
@@ -73,7 +75,10 @@ impl Report {
             call.arg(class as u8 + 1).arg(&figures(classes[class]));
         }
 
-        call.arg(self.lists().0.as_slice());
+        call.arg(self.lists().as_bytes()).arg(self.last_answered);
+        if let Some(rates) = &self.rates {
+            call.arg(rates.encode().as_bytes());
+        }
     }
 
     fn lists(&self) -> Lists {
@@ -92,56 +97,8 @@ impl Report {
         lists.counts(fields.iter().map(|&(_, slots)| slots));
         lists.counts(self.caps.iter().map(|claim| claim.in_flight.into()));
         lists.counts(self.caps.iter().map(|claim| claim.cap.into()));
-
-        let buckets: Vec<_> = (self.rates.iter())
-            .flat_map(|(owner, used)| used.buckets.iter().map(move |bucket| (owner, used, bucket)))
-            .collect();
-        lists.names(
-            buckets.iter().map(|(owner, _, it)| member(owner.as_ref(), it.measure, it.rate)),
-        );
-        lists.counts(buckets.iter().map(|(_, used, _)| used.has_gap.into()));
-        lists.millis(buckets.iter().map(|(_, used, _)| used.age.as_secs_f64()));
-        lists.millis(buckets.iter().map(|(.., bucket)| bucket.taken));
-        lists.millis(buckets.iter().map(|(.., bucket)| bucket.missing));
         lists
     }
-}
-
-/// MessagePack arrays in a row. The server reads them in one call, for much less than as many arguments.
-#[derive(Default)]
-struct Lists(ByteBuf);
-
-impl Lists {
-    fn names(&mut self, names: impl ExactSizeIterator<Item = impl AsRef<[u8]>>) {
-        let Ok(_) = encode::write_array_len(&mut self.0, names.len() as u32);
-        for name in names {
-            // The server's decoder has no binary type, and takes any bytes as a string.
-            let Ok(_) = encode::write_str_len(&mut self.0, name.as_ref().len() as u32);
-            self.0.as_mut_vec().extend(name.as_ref());
-        }
-    }
-
-    fn counts(&mut self, counts: impl ExactSizeIterator<Item = u64>) {
-        let Ok(_) = encode::write_array_len(&mut self.0, counts.len() as u32);
-        for count in counts {
-            let Ok(_) = encode::write_uint(&mut self.0, count);
-        }
-    }
-
-    fn millis(&mut self, seconds: impl ExactSizeIterator<Item = f64>) {
-        let Ok(_) = encode::write_array_len(&mut self.0, seconds.len() as u32);
-        for seconds in seconds {
-            let Ok(()) = encode::write_f64(&mut self.0, seconds * 1e3);
-        }
-    }
-}
-
-/// A bucket's name in the sorted set.
-fn member(tenant: Option<&Name>, measure: Measure, Rate { amount, per, burst }: Rate) -> Vec<u8> {
-    let (measure, nanos) = (if measure == Measure::Requests { 'r' } else { 'c' }, per.as_nanos());
-    let mut member = format!("{measure}{amount}/{nanos}/{burst}").into_bytes();
-    member.extend(tenant.iter().flat_map(|tenant| b":".iter().chain(tenant.as_bytes())));
-    member
 }
 
 pub(super) struct Lease {
@@ -158,8 +115,7 @@ pub(super) struct Lease {
     pub(super) totals: Vec<i64>,
     /// What the server left of each claim.
     pub(super) claims: Vec<u32>,
-    /// What each of the report's buckets lacks, in microseconds of refill.
-    pub(super) missing: Vec<f64>,
+    pub(super) rates: Option<RateReply>,
 }
 
 impl FromRedisValue for Lease {
@@ -175,7 +131,7 @@ impl FromRedisValue for Lease {
             typical_price,
             totals,
             claims,
-            missing,
+            rates,
         ) = FromRedisValue::from_redis_value(value)?;
         let levels =
             PerClass(<[f64; 4]>::map(
@@ -193,7 +149,7 @@ impl FromRedisValue for Lease {
             typical_price,
             totals,
             claims,
-            missing,
+            rates,
         })
     }
 }

@@ -53,9 +53,14 @@ impl AddressExtractor {
         Self(Source::Peer(find))
     }
 
-    /// Reads a list of addresses such as `X-Forwarded-For`, to which each of your `trusted_hops` proxies
-    /// appends one. It counts that many from the right, so whatever the client wrote is never read.
-    /// For a header that your proxy overwrites, such as `X-Real-IP`, the count is 1.
+    /// Reads a list of addresses such as `X-Forwarded-For`, to which your proxies append `trusted_hops`
+    /// entries in all. It counts that many from the right, so whatever the client wrote is never read.
+    ///
+    /// | Before the service | Header | Count |
+    /// |---|---|---|
+    /// | nginx, Envoy or AWS's load balancer | `X-Forwarded-For` | 1 for each |
+    /// | Google's load balancer, which appends its own address too | `X-Forwarded-For` | 2 |
+    /// | A proxy that overwrites a header | `X-Real-IP`, `CloudFront-Viewer-Address` | 1 |
     ///
     /// The service must be reachable only through those proxies. A request with fewer addresses than
     /// hops is refused, and so is the `Forwarded` header's syntax.
@@ -72,7 +77,7 @@ impl<B> Extractor<Request<B>> for AddressExtractor {
                 let lines = request.headers().get_all(header).into_iter().rev();
                 let mut entries =
                     lines.flat_map(|line| line.as_bytes().rsplit(|&byte| byte == b','));
-                parse(entries.nth(trusted_hops.get() - 1)?)?
+                parse(entries.nth(trusted_hops.get() - 1)?, header == "cloudfront-viewer-address")?
             }
         };
         let mut name = ArrayString::<{ "ffff:ffff:ffff:ffff::/64".len() }>::new();
@@ -86,11 +91,14 @@ impl<B> Extractor<Request<B>> for AddressExtractor {
     }
 }
 
-/// Some proxies add the port, or brackets.
-fn parse(entry: &[u8]) -> Option<IpAddr> {
+/// Some proxies add the port, or brackets. Without brackets, a port can pass for the end of an IPv6
+/// address, so it is split off first only where the header always `has_port`.
+fn parse(entry: &[u8], has_port: bool) -> Option<IpAddr> {
     let text = std::str::from_utf8(entry.trim_ascii()).ok()?;
-    let with_port = text.parse().ok().map(|address: SocketAddr| address.ip());
-    with_port.or_else(|| text.trim_matches(['[', ']']).parse().ok())
+    let address = |text: &str| text.trim_matches(['[', ']']).parse().ok();
+    let split = text.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok());
+    let (whole, before_port) = (address(text), split.and_then(|(host, _)| address(host)));
+    if has_port { before_port.or(whole) } else { whole.or(before_port) }
 }
 
 impl fmt::Debug for AddressExtractor {

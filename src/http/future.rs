@@ -3,20 +3,22 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use http::{Request, Response};
 use http_body::Body;
 use pin_project_lite::pin_project;
+use tokio::time::Instant;
 use tower::Service;
 
 use super::body::TrailerUse;
-use super::grpc::Grpc;
 use super::layer::Options;
+use super::protocol::{Caller, Protocol};
 use super::pushback::report_pushback;
-use super::{Refund, ResponseBody, ResponseKind, problem};
-use crate::admission::{Admission, Progress};
+use super::respond::respond;
+use super::{Refund, ResponseBody, ResponseKind, deadline};
+use crate::admission::{Admission, Progress, Upload};
 use crate::layer::{Call, Failure, OnResult, Served};
 use crate::rejection::Rejection;
 use crate::scheduler::Quota;
@@ -33,7 +35,8 @@ pin_project! {
         #[pin]
         call: Call<S, Request, H>,
         options: Option<Arc<Options>>,
-        grpc: Option<Grpc>,
+        caller: Caller,
+        upload: Option<Box<Upload>>,
         release_at_head: bool,
     }
 }
@@ -42,10 +45,11 @@ impl<S: Service<R>, R, H> HttpResponseFuture<S, R, H> {
     pub(super) fn new(
         call: Call<S, R, H>,
         options: Option<Arc<Options>>,
-        grpc: Option<Grpc>,
+        caller: Caller,
+        upload: Option<Box<Upload>>,
         release_at_head: bool,
     ) -> Self {
-        Self { call, options, grpc, release_at_head }
+        Self { call, options, caller, upload, release_at_head }
     }
 }
 
@@ -58,11 +62,25 @@ where
     type Output = Result<Response<ResponseBody<InnerBody>>, S::Error>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.project();
+        let mut this = self.project();
         let options = this.options.as_deref();
-        let result = ready!(this.call.poll(cx, |request, permit| {
+        let poll = this.call.as_mut().poll(cx, |request, permit| {
             request.extensions_mut().insert(permit.meter());
-        }));
+            if let Some(at) = this.caller.deadline.filter(|_| !permit.waited().is_zero()) {
+                deadline::shorten(request.headers_mut(), at - Instant::now());
+            }
+            if let Some(upload) = this.upload {
+                upload.start();
+            }
+        });
+        let Poll::Ready(result) = poll else {
+            let pending = this.call.pending();
+            if this.upload.as_mut().is_some_and(|it| pending.is_waiting() && it.is_in_the_way(cx)) {
+                pending.displace();
+            }
+            return Poll::Pending;
+        };
+        *this.upload = None;
         Poll::Ready(match result {
             Ok(Served { mut response, permit }) => {
                 let pushback = options.and_then(|options| options.pushback);
@@ -79,8 +97,10 @@ where
                 if let Some(ending) = kind.ending() {
                     permit.classify(ending, rule.is_none());
                 }
-                let trailers =
-                    TrailerUse { classifies: this.grpc.is_some() && rule.is_none(), pushback };
+                let trailers = TrailerUse {
+                    classifies: this.caller.protocol.is_grpc() && rule.is_none(),
+                    pushback,
+                };
                 let keep_slot = !*this.release_at_head && !response.body().is_end_stream();
                 let permit = if keep_slot {
                     permit.advance(Progress::Head);
@@ -91,7 +111,9 @@ where
                 };
                 Ok(response.map(|body| ResponseBody::inner(body, permit, trailers)))
             }
-            Err(Failure::Rejected(rejection)) => Ok(reject(*rejection, this.grpc.take(), options)),
+            Err(Failure::Rejected(rejection)) => {
+                Ok(reject(*rejection, std::mem::take(this.caller), options))
+            }
             Err(Failure::Inner(error)) => Err(error),
         })
     }
@@ -132,14 +154,14 @@ fn add_quotas<B>(
 
 fn reject<B>(
     rejection: Rejection,
-    grpc: Option<Grpc>,
+    caller: Caller,
     options: Option<&Options>,
 ) -> Response<ResponseBody<B>> {
-    let mut response = match (grpc, options.and_then(|options| options.responder.as_ref())) {
-        (Some(grpc), _) => grpc.response(&rejection),
-        (None, Some(respond)) => respond(&rejection, problem::response(&rejection)),
-        (None, None) => problem::response(&rejection),
-    };
+    let has_status = matches!(caller.protocol, Protocol::Http | Protocol::Connect);
+    let mut response = respond(&rejection, caller);
+    if let Some(responder) = options.and_then(|it| it.responder.as_ref()).filter(|_| has_status) {
+        response = responder(&rejection, response);
+    }
     add_quotas(&mut response, options, |admission| admission.quotas(&rejection));
     add_server_timing(&mut response, options, || rejection.waited());
     response.extensions_mut().insert(rejection);

@@ -36,8 +36,10 @@ impl<E: Clone, H: Clone> FairAdmissionLayer<E, H> {
 /// | `UnknownPartition` | 400 | `INVALID_ARGUMENT` |
 ///
 /// The body is `application/problem+json`, and its `code` is [`Reason::as_str`](crate::Reason::as_str).
+/// A Connect request gets gRPC's code in Connect's form.
 /// Where a retry can help there is a `Retry-After` or `grpc-retry-pushback-ms` header.
-/// A `grpc-timeout` or `connect-timeout-ms` header bounds the wait, as [`Ticket::timeout`](crate::Ticket::timeout) does.
+/// A `grpc-timeout`, `connect-timeout-ms` or `x-envoy-expected-rq-timeout-ms` header bounds the wait, as
+/// [`Ticket::timeout`](crate::Ticket::timeout) does, and the inner service gets it less the time in the queue.
 /// `Idle` comes only after the response has begun, so it is an error of the body.
 ///
 /// ```
@@ -140,7 +142,7 @@ impl<E, H> HttpAdmissionLayer<E, H> {
     ///
     /// # let layer = FairAdmissionLayer::new(Admission::auto(), ExtensionExtractor::new());
     /// let layer = layer.http().classify(|status, headers| match status.as_u16() {
-    ///     529 => ResponseKind::Overload,
+    ///     502 => ResponseKind::Overload,
     ///     _ => ResponseKind::of(status, headers),
     /// });
     /// ```
@@ -166,7 +168,7 @@ impl<E, H> HttpAdmissionLayer<E, H> {
     /// RateLimit: "requests";r=14;t=59
     /// ```
     ///
-    /// `r` is what is left, and `t` the seconds until the bucket is full. A cost rate is called `cost`.
+    /// `r` is what is left, and `t` the seconds until there is more. A cost rate is called `cost`.
     pub fn rate_limit_headers(self) -> Self {
         self.write_quotas(quota::write)
     }

@@ -3,15 +3,16 @@
 mod address;
 mod body;
 mod classify;
-mod connect;
+mod deadline;
 mod extract;
 mod future;
-mod grpc;
 mod layer;
-mod problem;
+mod protocol;
 mod pushback;
 mod quota;
+mod respond;
 mod service;
+mod wait;
 
 pub use self::address::AddressExtractor;
 pub use self::body::ResponseBody;
@@ -20,4 +21,6 @@ pub use self::extract::{ExtensionExtractor, HeaderExtractor};
 pub use self::future::HttpResponseFuture;
 pub use self::layer::{HttpAdmissionLayer, Refund};
 pub use self::pushback::Pushback;
+#[cfg(feature = "llm")]
+pub(crate) use self::service::BodyIsRead;
 pub use self::service::HttpAdmission;

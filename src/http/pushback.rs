@@ -1,10 +1,10 @@
 //! An upstream's answer that says to send less.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use http::header::{DATE, RETRY_AFTER};
 use http::{HeaderMap, StatusCode};
 
+use super::wait::StatedWait;
 use crate::admission::Permit;
 use crate::scheduler::Upstream;
 
@@ -28,19 +28,21 @@ pub struct Pushback {
 }
 
 impl Pushback {
-    /// Recognises a 429 or `RESOURCE_EXHAUSTED`, and a 503 or `UNAVAILABLE` that says how long to wait.
+    /// Recognises a 429 or `RESOURCE_EXHAUSTED`, and a 403, 503, 529 or `UNAVAILABLE` that says how long to wait.
     ///
-    /// The delay is the first that is usable of `grpc-retry-pushback-ms`, `retry-after-ms` and
-    /// `Retry-After`. A date counts from the response's `Date`, if it has one.
+    /// The delay is the first that is usable of `grpc-retry-pushback-ms`, `retry-after-ms` and `Retry-After`.
+    /// Without those, it is the reset of the limit that is used up, from `RateLimit` or a header such as
+    /// `x-ratelimit-reset`. A date counts from the response's `Date`, if it has one.
     pub fn of(status: StatusCode, headers: &HeaderMap) -> Option<Self> {
-        let needs_delay =
+        let is_refusal =
             match (headers.get("grpc-status").map(|code| code.as_bytes()), status.as_u16()) {
-                (Some(b"8"), _) | (None, 429) => false,
-                (Some(b"14"), _) | (None, 503) => true,
+                (Some(b"8"), _) | (None, 429) => true,
+                (Some(b"14"), _) | (None, 403 | 503 | 529) => false,
                 _ => return None,
             };
-        let delay = delay(headers);
-        (delay.is_some() || !needs_delay).then_some(Self { delay })
+        let wait = StatedWait(headers);
+        let delay = wait.for_retry().or_else(|| wait.for_reset(is_refusal));
+        (delay.is_some() || is_refusal).then_some(Self { delay })
     }
 
     /// How long the upstream asked to be left alone. It is `None` if that was missing, malformed or past.
@@ -58,21 +60,4 @@ pub(super) fn report_pushback(
     if let Some(pushback) = Pushback::of(status, headers) {
         permit.meter().report_refusal(upstream, pushback.delay);
     }
-}
-
-fn delay(headers: &HeaderMap) -> Option<Duration> {
-    let text = |name: &str| Some(headers.get(name)?.to_str().ok()?.trim());
-    let number = |name, per_second: f64| {
-        let number =
-            text(name)?.parse::<f64>().ok().filter(|number| number.is_finite() && *number > 0.0)?;
-        Some(Duration::try_from_secs_f64(number / per_second).unwrap_or(Duration::MAX))
-    };
-    let date = |name| httpdate::parse_http_date(text(name)?).ok();
-    let until_date = || {
-        let now = date(DATE.as_str()).unwrap_or_else(SystemTime::now);
-        date(RETRY_AFTER.as_str())?.duration_since(now).ok().filter(|delay| !delay.is_zero())
-    };
-    (number("grpc-retry-pushback-ms", 1000.0).or_else(|| number("retry-after-ms", 1000.0)))
-        .or_else(|| number(RETRY_AFTER.as_str(), 1.0))
-        .or_else(until_date)
 }

@@ -3,13 +3,15 @@
 use std::fmt;
 use std::task::{Context, Poll};
 
-use http::{Request, Response};
+use http::header::CONTENT_LENGTH;
+use http::{Method, Request, Response, Version};
 use http_body::Body;
 use tower::Service;
 use tower::load::Load;
 
-use super::grpc::Grpc;
-use super::{HttpAdmissionLayer, HttpResponseFuture, ResponseBody, connect};
+use super::protocol::Caller;
+use super::{HttpAdmissionLayer, HttpResponseFuture, ResponseBody};
+use crate::admission::{Admission, Upload};
 use crate::layer::{Call, Extractor, OnResult, inner_accessors};
 use crate::route::Target;
 
@@ -42,23 +44,43 @@ where
             request.headers_mut().remove(marker);
         }
         let mut ticket = layer.extractor.extract(&request);
-        let grpc = Grpc::detect(request.headers(), ticket.as_mut());
-        connect::bound_wait(request.headers(), ticket.as_mut());
+        let (caller, timeout) = Caller::of(request.uri(), request.headers());
+        if let Some((ticket, timeout)) = ticket.as_mut().zip(timeout) {
+            ticket.shorten_timeout(timeout);
+        }
         if let Some(ticket) =
             ticket.as_mut().filter(|ticket| ticket.route.is_none() && !ticket.exempt)
         {
             let target = Target {
                 method: request.method().as_str(),
                 path: request.uri().path(),
-                is_rpc: grpc.is_some(),
+                is_rpc: caller.protocol.is_rpc(),
             };
             ticket.found_route = layer.admission.find_route(target, &ticket.tenant);
         }
         let release_at_head = ticket.as_ref().is_some_and(|ticket| ticket.release_at_head);
+        // The size of a gRPC call is never stated, and nearly always small.
+        let is_multiplexed = request.version() == Version::HTTP_2 && !caller.protocol.is_grpc();
+        let upload = is_multiplexed.then(|| upload(&request, &layer.admission)).flatten();
         let call = Call::new(layer, ticket.as_ref(), self.inner.clone(), request);
-        HttpResponseFuture::new(call, options.clone(), grpc, release_at_head)
+        HttpResponseFuture::new(call, options.clone(), caller, upload, release_at_head)
     }
 }
+
+/// Begins to watch an HTTP/2 request, if it has a body that is still unread.
+fn upload<B>(request: &Request<B>, admission: &Admission) -> Option<Box<Upload>> {
+    let length =
+        request.headers().get(CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok());
+    let takes_body = matches!(*request.method(), Method::POST | Method::PUT | Method::PATCH);
+    let is_unread = length.map_or(takes_body, |bytes| bytes > 0)
+        && request.extensions().get::<BodyIsRead>().is_none();
+    is_unread.then(|| admission.upload(length))
+}
+
+/// A request extension that says that an outer layer has the whole body in memory.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "llm"), allow(dead_code))]
+pub(crate) struct BodyIsRead;
 
 impl<S, E, H> HttpAdmission<S, E, H> {
     inner_accessors!();

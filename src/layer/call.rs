@@ -73,6 +73,11 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
         }
     }
 
+    #[cfg(feature = "http")]
+    pub(crate) fn pending(&self) -> &Pending {
+        &self.pending
+    }
+
     /// `prepare` sees the request just before the inner service does.
     #[inline]
     pub(crate) fn poll<'a>(

@@ -122,6 +122,10 @@ impl<S, E: Clone, H: Clone> Layer<S> for FairAdmissionLayer<E, H> {
     type Service = FairAdmission<S, E, H>;
 
     fn layer(&self, inner: S) -> Self::Service {
+        // No bound can exclude one type, and this layer has no way to reach a response's body.
+        if std::any::type_name::<S>().contains("tonic::service::router::Routes") {
+            crate::telemetry::log::plain_layer_under_tonic();
+        }
         FairAdmission { inner, layer: self.clone() }
     }
 }

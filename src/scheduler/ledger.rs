@@ -19,6 +19,7 @@ use super::tenants::{Eviction, Tenant, Tenants};
 use super::{Admitted, BATCH};
 use crate::name::Name;
 use crate::policy::{Charge, Limits, Rules};
+use crate::rate::Scarcity;
 use crate::rejection::{Reason, Verdict};
 use crate::ticket::{Class, MAX_COST, Ticket};
 
@@ -259,7 +260,7 @@ impl Ledger {
             self.insert(arrival, tenant, now.plus(self.timeout(arrival).max(COLLECTION_GRACE)));
         let (rate, preemptible) =
             (self.slot_time_rate(cost, grant.slots), self.limits().preemption.is_some());
-        self.requests.grant(request.id, grant, preemptible, Wait::default());
+        self.requests.grant(request.id, grant, preemptible, now);
         self.tenants.start(tenant, grant.slots, rate, &self.clock);
         self.routes.start(arrival.route, grant.slots);
         let entry = self.add_entry(request.id, arrival, rate.max(cost));
@@ -302,7 +303,7 @@ impl Ledger {
     /// Records that a waiting request has its slot.
     pub(super) fn grant(&mut self, Choice { offer, .. }: Choice, grant: Grant, out: &mut Events) {
         let (id, Grant { slots, pick, .. }, now) = (offer.request, grant, self.clock.now());
-        let Request { tenant, lane, route, cost, is_standing, arrival, .. } = self.requests[id];
+        let Request { tenant, lane, route, cost, is_standing, .. } = self.requests[id];
         // Promotion and headroom would be for nothing if the slot could be taken straight back.
         let preemptible = self.limits().preemption.is_some() && pick == Pick::Ordinary;
         let (rate, exposure) = (self.slot_time_rate(cost, slots), self.exposure(preemptible));
@@ -312,7 +313,7 @@ impl Ledger {
         let (eligibility, is_out_of_turn) = (self.eligibility(tenant), pick == Pick::OutOfTurn);
         let allotment = Allotment { slots, load: rate.max(cost), is_out_of_turn, exposure };
         self.queue.dispatch(offer.entry, self.tenants.owner(tenant).flows, eligibility, allotment);
-        self.requests.grant(id, grant, preemptible, Wait::between(arrival, now));
+        self.requests.grant(id, grant, preemptible, now);
         self.requests.allow_for_collection(id, now);
         let from = if is_standing { Held::Nothing } else { Held::Place };
         let labels = self.labels(&self.tenants[tenant].config, lane);
@@ -338,7 +339,13 @@ impl Ledger {
     }
 
     /// Frees a request's slot. `final_cost` is `None` if it never ran.
-    pub(super) fn vacate(&mut self, id: RequestId, final_cost: Option<u64>, out: &mut Events) {
+    pub(super) fn vacate(
+        &mut self,
+        id: RequestId,
+        final_cost: Option<u64>,
+        scarcity: Scarcity,
+        out: &mut Events,
+    ) {
         let Request { tenant, route, cost, slots, entry, .. } = self.requests[id];
         if slots > 1 {
             out.push_widened(1 - i32::from(slots), self.labels_of(id));
@@ -346,7 +353,7 @@ impl Ledger {
         self.tenants.finish(tenant, slots, self.slot_time_rate(cost, slots), &self.clock);
         self.routes.finish(route, slots);
         self.requests.clear_deadline(id);
-        let held_micros = self.queue.finish(entry, final_cost);
+        let held_micros = self.queue.finish(entry, final_cost, scarcity);
         if held_micros > 0 {
             self.tenants.usage_mut(tenant).observe_hold(held_micros);
         }
@@ -457,7 +464,7 @@ impl Ledger {
     }
 
     /// Forgets some tenants, and tells `forgotten` of each. Returns whether there may be more.
-    pub(super) fn forget_step(&mut self, mut forgotten: impl FnMut(TenantId, &Name)) -> bool {
+    pub(super) fn forget_step(&mut self, mut forgotten: impl FnMut(TenantId)) -> bool {
         // Forgetting two for each one added shrinks the table after a peak.
         let due = match std::mem::take(&mut self.new_tenants) {
             added @ 1.. => 2 * added,
@@ -471,7 +478,7 @@ impl Ledger {
             match self.tenants.next_eviction(is_overfull, &self.clock, |flows| queue.debt(flows)) {
                 Eviction::Forget(id) => {
                     self.queue.forget(self.tenants.owner(id).flows);
-                    forgotten(id, &self.tenants[id].name);
+                    forgotten(id);
                     self.tenants.remove(id);
                 }
                 Eviction::Spared => {}

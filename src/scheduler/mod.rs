@@ -45,18 +45,18 @@ pub(crate) use self::config::{CapShares, WeightFactors};
 use self::episodes::Episodes;
 pub(crate) use self::episodes::{EpisodeReport, RouteReport};
 pub(crate) use self::event::{Event, Events, Held, Kind, Labels, Notice};
-#[cfg(feature = "fleet-no-provider")]
-pub(crate) use self::granter::Peers;
 #[cfg(feature = "http")]
 pub(crate) use self::granter::Quota;
 use self::granter::{Blocker, Candidate, Granter, Ruling};
-pub(crate) use self::granter::{RateUse, SpareSlots};
+#[cfg(feature = "fleet-no-provider")]
+pub(crate) use self::granter::{Expiring, Peers};
+pub(crate) use self::granter::{Owned, RateUse, Record, SpareSlots};
 use self::ids::TenantId;
 pub(crate) use self::ids::{CallId, Pick, RequestId};
 use self::ledger::{Arrival, Ledger};
 use self::loans::{Lender, Loans};
 use self::order::Next;
-pub(crate) use self::peers::{Allocation, RateSurvey};
+pub(crate) use self::peers::{Allocation, Handover, RateNews, RateSurvey};
 use self::queue::Choice;
 use self::refusals::Refusals;
 pub(crate) use self::report::{GroupReport, Occupancy, Readings, TenantReport};
@@ -71,8 +71,8 @@ pub(crate) use self::stats::Setbacks;
 pub(crate) use self::store::{Cursor, SideTable};
 use self::timing::Timing;
 pub(crate) use self::timing::{Samples, Timings};
+use self::turns::{ANTICIPATION, Round, Turns};
 pub(crate) use self::turns::{Backlog, ClaimRef, ClaimResult, NextTurn};
-use self::turns::{Round, Turns};
 use crate::name::Name;
 use crate::policy::{Limits, Rules};
 use crate::rejection::{Reason, Verdict};
@@ -96,7 +96,8 @@ pub(crate) enum Patience {
     NowOrNever,
 }
 
-/// Invariant between operations: no request waits that could run, unless `is_mid_round` or loans must be recalled.
+/// Invariant between operations: no request waits that could run, unless `is_mid_round`, loans must be
+/// recalled, or a dispatcher is anticipated.
 pub(crate) struct Scheduler {
     ledger: Ledger,
     granter: Granter,
@@ -152,7 +153,8 @@ impl Scheduler {
         if self.is_mid_round {
             return Time::ZERO;
         }
-        self.ledger.next_deadline().min(self.granter.next_wake())
+        let wake = self.granter.next_wake().min(self.turns.anticipation.next_wake());
+        self.ledger.next_deadline().min(wake)
     }
 
     pub(crate) fn has_due_work(&self) -> bool {
@@ -262,6 +264,7 @@ impl Scheduler {
         if self.limits().observe {
             ruling = self.refusals.observe(ruling, arrival, &self.ledger, out);
         } else if self.is_mid_round && matches!(ruling, Ruling::Run | Ruling::Wait(Blocker::Order))
+            || ruling == Ruling::Run && may_wait && self.competes_with_turns(arrival)
         {
             ruling = Ruling::Wait(Blocker::Slots);
         }
@@ -276,6 +279,22 @@ impl Scheduler {
             Ruling::Reject(refusal) => {
                 Err(refusal.advise(self.refuse_arrival(arrival, refusal.reason(), out)))
             }
+        }
+    }
+
+    /// Whether a free slot may be due to a dispatcher that is about to ask, and the request can wait for that.
+    fn competes_with_turns(&self, arrival: &Arrival) -> bool {
+        self.turns.is_any_expected(self.now())
+            && self.ledger.lack_of_place(arrival).is_none()
+            && self.ledger.timeout(arrival) > ANTICIPATION
+    }
+
+    /// Rejects a request as displaced, if it is still waiting.
+    #[cfg(feature = "http")]
+    pub(crate) fn displace(&mut self, id: RequestId, out: &mut Events) {
+        if matches!(self.ledger.requests[id].stage, Stage::Waiting) {
+            self.reject(id, Reason::Displaced, out);
+            self.grant_waiting(out);
         }
     }
 
@@ -412,6 +431,7 @@ impl Scheduler {
                 self.grant_next(out).unwrap_or_else(|| round.refill(self, out)) && self.may_grant()
             })
         };
+        self.turns.anticipation.end_round();
         if !self.ledger.queue.is_contended() && !self.granter.slots.is_full() {
             // Everyone has had all that they may, so nobody owes anything.
             self.ledger.queue.forgive_debts();
@@ -544,7 +564,7 @@ impl Scheduler {
     /// Releases what a request holds that has not begun to run, and says what that was.
     fn withdraw(&mut self, id: RequestId, out: &mut Events) -> Option<Held> {
         let request = &self.ledger.requests[id];
-        let (tenant, cost) = (request.tenant, request.cost);
+        let tenant = request.tenant;
         match request.stage {
             Stage::Waiting => {
                 self.ledger.withdraw(id);
@@ -553,7 +573,7 @@ impl Scheduler {
                 Some(Held::Place)
             }
             Stage::Granted { .. } => {
-                self.granter.rates.give_back(tenant, cost, self.now());
+                self.granter.rates.give_back(request, self.ledger.clock.now());
                 self.vacate(id, None, out);
                 Some(Held::Slot)
             }
@@ -595,7 +615,8 @@ impl Scheduler {
     /// Frees a request's slot. `final_cost` is `None` if it never ran.
     fn vacate(&mut self, id: RequestId, final_cost: Option<u64>, out: &mut Events) {
         self.granter.release(&self.ledger.requests[id]);
-        self.ledger.vacate(id, final_cost, out);
+        let scarcity = self.granter.rates.scarcity(&self.ledger.requests[id], self.now());
+        self.ledger.vacate(id, final_cost, scarcity, out);
         self.review(self.ledger.requests[id].tenant, None);
     }
 
@@ -628,6 +649,11 @@ impl Scheduler {
         self.grant_waiting(out);
     }
 
+    /// Makes the dispatchers' calls ask again.
+    pub(crate) fn wake_calls(&mut self, out: &mut Events) {
+        self.turns.dismiss_calls(out);
+    }
+
     /// Resolves a known tenant's settings again.
     fn refresh_tenant(&mut self, name: &Name, out: &mut Events) {
         if let Some(id) = self.ledger.tenants.get(name) {
@@ -655,6 +681,11 @@ impl Scheduler {
     /// Forgets some tenants that are too many, or have been idle for long. Returns whether to go on.
     pub(crate) fn forget_step(&mut self) -> bool {
         let (rates, now) = (&mut self.granter.rates, self.ledger.clock.now());
-        self.ledger.forget_step(|id, name| rates.forget(id, name, now))
+        self.ledger.forget_step(|id| rates.forget(id, now))
+    }
+
+    /// How many tenants' use of their rates has been forgotten for lack of room. The caller resets it.
+    pub(crate) fn dropped_quotas(&mut self) -> &mut u64 {
+        self.granter.rates.dropped()
     }
 }

@@ -79,7 +79,14 @@ impl Order<'_> {
         if self.slots.is_full() && !self.limits.observe {
             return None;
         }
-        let claim = if self.slots.has_headroom() { self.claim_to_headroom() } else { None };
+        if self.slots.is_keeping() && !self.limits.observe {
+            // Headroom stays open beside the wide request, but only out of turn.
+            let claim = self.slots.may_skip_turn().then(|| self.claim_to_headroom(true)).flatten();
+            if claim.is_some() {
+                return self.in_order(Access::Open).or(claim);
+            }
+        }
+        let claim = if self.slots.has_headroom() { self.claim_to_headroom(false) } else { None };
         let least = if claim.is_some() { Access::Headroom } else { Access::Open };
         let ordinary = self.in_order(least)?;
         let Some(claim) = claim else { return Some(ordinary) };
@@ -92,13 +99,20 @@ impl Order<'_> {
     }
 
     #[inline(never)]
-    fn claim_to_headroom(&mut self) -> Option<Choice> {
+    fn claim_to_headroom(&mut self, is_beside_wide: bool) -> Option<Choice> {
         Class::ALL.into_iter().rev().find_map(|class| {
-            let is_due =
-                self.queue.class_len(class) > 0 && self.slots.access(class) == Access::Headroom;
-            let offer = is_due
-                .then(|| self.queue.offer_of_empty_handed(class, self.learned.closed(class)))??;
-            Some(Choice { class, offer, pick: Pick::OutOfTurn })
+            let (queue, closed) = (&mut *self.queue, self.learned.closed(class));
+            let offer = match is_beside_wide {
+                _ if queue.class_len(class) == 0 => None,
+                true if self.slots.has_headroom_beside_wide(class) => {
+                    queue.narrow_offer_of_empty_handed(class, closed)
+                }
+                false if self.slots.access(class) == Access::Headroom => {
+                    queue.offer_of_empty_handed(class, closed)
+                }
+                _ => None,
+            };
+            Some(Choice { class, offer: offer?, pick: Pick::OutOfTurn })
         })
     }
 

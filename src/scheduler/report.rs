@@ -85,6 +85,11 @@ impl Readings<'_> {
         self.0.ledger.config.rules()
     }
 
+    /// Whether the policy or an override has a rate, or has had one.
+    pub(crate) fn has_rates(&self) -> bool {
+        self.0.granter.rates.is_in_use() || self.0.ledger.config.has_rates()
+    }
+
     pub(crate) fn is_closed(&self) -> bool {
         self.0.closed
     }

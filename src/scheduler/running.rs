@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Scheduler;
 use super::event::{Events, Kind};
-use super::granter::{LONGEST_PAUSE, Tokens, UpstreamRefusal};
+use super::granter::{Correction, LONGEST_PAUSE, Tokens, UpstreamRefusal};
 use super::ids::RequestId;
 use super::requests::{CostChange, Holder, Outcome, Stage};
 use crate::adaptive::Ending;
@@ -60,7 +60,7 @@ impl<'a> Running<'a> {
         let Some(change) = ledger.requests.conclude(self.id, outcome) else { return };
         let mut kind = Kind::Settled { cost: change.after };
         if outcome == Outcome::Refunded {
-            granter.rates.return_request(ledger.requests[self.id].tenant, ledger.clock.now());
+            granter.rates.return_request(&ledger.requests[self.id], ledger.clock.now());
             kind = Kind::Refunded;
         }
         out.push(kind, ledger.labels_of(self.id));
@@ -78,7 +78,8 @@ impl<'a> Running<'a> {
         let request = &ledger.requests[self.id];
         let (tenant, (returned, taken)) = (request.tenant, change.billed(request.cost));
         let [taken, returned] = [taken, returned].map(|cost| Tokens { requests: 0, cost });
-        if granter.rates.correct(tenant, taken, returned, ledger.clock.now()) {
+        let correction = Correction { taken, returned, since: request.granted };
+        if granter.rates.correct(tenant, correction, ledger.clock.now()) {
             self.scheduler.review(tenant, None);
         }
         self.scheduler.ledger.recharge(self.id, change);

@@ -31,6 +31,13 @@ pub(crate) fn first_refusal() {
     );
 }
 
+pub(crate) fn plain_layer_under_tonic() {
+    emit!(
+        error,
+        "under tonic, call `.http()` on the admission layer; without it, streams are not limited"
+    );
+}
+
 pub(crate) fn first_unknown_partition(name: Option<&Name>) {
     emit!(
         warn,

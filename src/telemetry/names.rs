@@ -50,6 +50,7 @@ define! {
     OVER_RATE = "over_rate_total", Count, "Requests that a rate kept from starting at once, by whose rate it was.";
     TENANT_OVER_RATE = "tenant_over_rate_total", Count, "Requests that their tenant's rate kept from starting at once, by tenant.";
     TIER_OVER_RATE = "tier_over_rate_total", Count, "Requests that their tenant's rate kept from starting at once, by tier.";
+    QUOTAS_DROPPED = "quotas_dropped_total", Count, "Tenants whose use of their rates was forgotten for lack of room.";
     UPSTREAM_REFUSALS = "upstream_refusals_total", Count, "Requests that an upstream refused for its rate.";
     EPISODES = "episodes_total", Count, "Spells in which routes were limited because requests were late.";
     LIMITING = "limiting", Count, "1 while routes are limited because requests were late.";

@@ -84,6 +84,7 @@ struct Handles {
     /// For the partition's rates, and for tenants'.
     over_rate: [OnceLock<Counter>; 2],
     upstream_refusals: OnceLock<Counter>,
+    dropped_quotas: OnceLock<Counter>,
     capacity: Gauge,
     ceiling: Gauge,
 }
@@ -97,6 +98,7 @@ impl Handles {
             unknown_tier: OnceLock::new(),
             over_rate: Default::default(),
             upstream_refusals: OnceLock::new(),
+            dropped_quotas: OnceLock::new(),
             capacity: names::CAPACITY.gauge(scope.with(&[])),
             ceiling: names::CEILING.gauge(scope.with(&[])),
         }
@@ -249,6 +251,11 @@ impl PartitionSeries {
 
     pub(crate) fn count_exempt(&self) {
         self.with(|handles| handles.exempt.increment(1));
+    }
+
+    pub(crate) fn count_dropped_quotas(&self, count: u64) {
+        let register = || names::QUOTAS_DROPPED.counter(self.scope.with(&[]));
+        self.with(|handles| handles.dropped_quotas.get_or_init(register).increment(count));
     }
 
     pub(crate) fn count_unknown_partition(&self) {

@@ -102,13 +102,15 @@ async fn the_check_fails_wherever_leases_would_and_says_why() {
     let error = async |fleet: Result<Fleet, _>| {
         fleet.unwrap().check().await.err().map(|error| error.to_string())
     };
-    let commands =
-        "+evalsha +script|load +time +exists +del +pexpire +hget +hmget +hgetall +hset +hdel";
+    let commands = "+evalsha +script|load +time +exists +del +pexpire +hget +hmget +hgetall +hset +hdel \
+         +zadd +zmscore +zrange +zrem";
     for (rules, cause) in [
         (format!("~fair-admission:* {commands}"), None),
         (format!("~other:* {commands}"), Some("must allow the keys `fair-admission:*`")),
         (format!("%R~fair-admission:* {commands}"), Some("must allow the keys `fair-admission:*`")),
-        (format!("~fair-admission:* {commands} -hmget"), Some("can't run this command")),
+        (format!("~fair-admission:* {commands} -hmget"), Some("(HMGET)")),
+        (format!("~fair-admission:* {commands} -zadd"), Some("(ZADD)")),
+        (format!("~fair-admission:* {commands} -script|load"), Some("script|load")),
     ] {
         let words = ["ACL", "SETUSER", "fleet", "reset", "on", ">secret"]
             .into_iter()
@@ -117,7 +119,7 @@ async fn the_check_fails_wherever_leases_would_and_says_why() {
         let error = error(Fleet::new(server.url().replace("//", "//fleet:secret@"), "test")).await;
         assert_eq!(error.is_some(), cause.is_some(), "{rules}: {error:?}");
         let (error, cause) = (error.unwrap_or_default(), cause.unwrap_or_default());
-        assert!(error.contains(cause) || error.contains("'hmget'"), "{error}");
+        assert!(error.contains(cause), "{error}");
     }
     eventually("nothing is left", || command::<usize>(&server, &["DBSIZE"]) == 0).await;
 
@@ -143,4 +145,22 @@ fn the_tests_server_waits_for_a_port_that_is_briefly_held() {
     });
     let server = Server::start(port, "").unwrap();
     assert_eq!(command::<String>(&server, &["PING"]), "PONG");
+}
+
+#[test]
+fn the_check_and_the_guide_have_every_command_of_the_scripts() {
+    let scripts = [
+        include_str!("../../src/fleet/tick.lua"),
+        include_str!("../../src/fleet/rates.lua"),
+        include_str!("../../src/fleet/overrides.lua"),
+    ];
+    let (check, guide) =
+        (include_str!("../../src/fleet/check.lua"), include_str!("../../docs/fleet.md"));
+    for call in scripts.iter().flat_map(|script| script.split("redis.call('").skip(1)) {
+        let (command, _) = call.split_once('\'').unwrap();
+        assert!(
+            check.contains(&format!("'{command}'")) && guide.contains(&format!("`{command}`")),
+            "{command}"
+        );
+    }
 }

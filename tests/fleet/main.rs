@@ -7,6 +7,7 @@ mod connecting;
 mod leases;
 mod outages;
 mod policy;
+mod quotas;
 #[path = "../../examples/fleet/server.rs"]
 mod server;
 mod shares;

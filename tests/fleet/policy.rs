@@ -168,8 +168,7 @@ async fn a_replica_with_sudden_demand_does_not_wait_for_its_tick() {
     let replica =
         || Replica::of(&fleet, policy(CEILING), FleetCeiling::new("api", CEILING), CEILING);
     // An old lease that holds nothing, so that the server is not warming up.
-    let old =
-        "redis.call('HSET', KEYS[1], 'old', cmsgpack.pack({ 9e15, 0, 1, 0, 0, 30, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0 }))";
+    let old = "redis.call('HSET', KEYS[1], 'old', cmsgpack.pack({ 9e15, 0, 1, 0, 0, 30, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0 }))";
     command::<()>(&server, &["EVAL", old, "1", crate::LEASES_KEY]);
     let replica = replica();
     eventually("it has a lease", || replica.lease() > 0).await;
@@ -249,11 +248,10 @@ async fn a_quota_is_spent_once_and_outlasts_the_replicas() {
     sleep(secs(3.0)).await;
     assert_near(served.0.load(Relaxed) as f64, 300.0, 0.1);
     drop(first);
-    eventually("only the buckets are left", || command::<usize>(&server, &["DBSIZE"]) == 1).await;
+    eventually("only the rates are left", || command::<usize>(&server, &["DBSIZE"]) == 2).await;
 
     let [later] = replicas(&server, &policy.queue_timeout(secs(10.0)));
-    drop(later.admission.acquire(Ticket::new("limited")).await.unwrap());
-    sleep(secs(0.6)).await;
+    eventually("it has a lease", || later.lease() > 0).await;
     assert_eq!(
         later.admission.acquire(Ticket::new("limited")).await.unwrap_err().reason(),
         Reason::RateLimited

@@ -4,7 +4,7 @@ use tokio::time::sleep;
 use tower_fair_admission::fleet::{Fleet, FleetCeiling};
 
 use crate::server::{Server, free_port};
-use crate::support::{Log, eventually, policy, secs};
+use crate::support::{Log, certificate_for, eventually, policy, secs};
 use crate::{CEILING, LEASE, LEASES_KEY, Replica, command, leases_become, watch_until};
 
 fn replica(fleet: &Fleet, tenant: &str) -> Replica {
@@ -17,13 +17,18 @@ fn id(node: &Server) -> String {
 
 /// The first node owns every slot.
 async fn cluster() -> [Server; 2] {
+    cluster_with([String::new(), String::new()]).await
+}
+
+async fn cluster_with(more: [String; 2]) -> [Server; 2] {
     let buses = [free_port(), free_port()];
-    let settings = |bus| {
+    let settings = |node: usize| {
+        let (bus, more) = (buses[node], &more[node]);
         format!(
-            "--cluster-enabled yes --cluster-port {bus} --repl-diskless-sync-delay 0 --repl-ping-replica-period 1"
+            "--cluster-enabled yes --cluster-port {bus} --repl-diskless-sync-delay 0 --repl-ping-replica-period 1 {more}"
         )
     };
-    let [owner, other] = buses.map(|bus| Server::start(free_port(), &settings(bus)).unwrap());
+    let [owner, other] = [0, 1].map(|node| Server::start(free_port(), &settings(node)).unwrap());
     command::<()>(&owner, &["CLUSTER", "ADDSLOTSRANGE", "0", "16383"]);
     command::<()>(
         &other,
@@ -138,4 +143,21 @@ async fn sentinel_leads_to_the_new_primary() {
     drop(primary);
     leases_become(&replicas, LEASE, &[10, 10]).await;
     leases_become(&replicas, 6 * LEASE, &[15, 15]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server and openssl"]
+async fn a_cluster_may_announce_addresses_that_its_certificate_does_not_name() {
+    let (folder, ports) = (certificate_for("DNS:localhost"), [free_port(), free_port()]);
+    let path = folder.path().display();
+    let files = format!(
+        "--tls-cert-file {path}/cert --tls-key-file {path}/key --tls-ca-cert-file {path}/cert"
+    );
+    let tls = |port| format!("--tls-port {port} {files} --tls-auth-clients no --tls-cluster yes");
+    let _nodes = cluster_with(ports.map(tls)).await;
+    let fleet = Fleet::new(format!("rediss://localhost:{}", ports[1]), "test").unwrap();
+    let fleet =
+        fleet.root_certificates(std::fs::read(folder.path().join("cert")).unwrap()).unwrap();
+    fleet.check().await.unwrap();
+    leases_become(&[replica(&fleet, "a")], 2 * LEASE, &[CEILING]).await;
 }

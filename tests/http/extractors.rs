@@ -125,6 +125,7 @@ fn a_client_cannot_choose_its_forwarded_address() {
         (1, &[b"2001:DB8:1:2:a:b:c:d"], "2001:db8:1:2::/64"),
         (1, &[b"[2001:db8:1:2::9]:443"], "2001:db8:1:2::/64"),
         (1, &[b"[ffff:ffff:ffff:ffff::9]"], "ffff:ffff:ffff:ffff::/64"),
+        (1, &[b"2001:db8:0:0:0:0:0:1:443"], "2001:db8::/64"),
         (2, &[b"203.0.113.7"], "refused"),
         (1, &[b"9.9.9.9, unknown"], "refused"),
         (1, &[b"9.9.9.9,"], "refused"),
@@ -132,4 +133,12 @@ fn a_client_cannot_choose_its_forwarded_address() {
     ] {
         assert_eq!(tenant(hops, lines), expected, "{lines:?}");
     }
+}
+
+#[test]
+fn cloudfronts_port_is_not_taken_for_a_part_of_the_address() {
+    let header = "cloudfront-viewer-address";
+    let extractor = AddressExtractor::forwarded(header.parse().unwrap(), 1.try_into().unwrap());
+    let ticket = extractor.extract(&crate::request(&[(header, "2001:db8::5:6:7:8:443")]));
+    assert_eq!(ticket.unwrap().tenant(), "2001:db8::/64");
 }

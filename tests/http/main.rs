@@ -5,6 +5,7 @@ mod bodies;
 #[path = "../support/client.rs"]
 mod client;
 mod extractors;
+mod protocols;
 mod rates;
 mod responses;
 mod revocation;

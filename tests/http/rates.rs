@@ -38,7 +38,7 @@ async fn responses_give_the_tenants_quota_and_the_true_time_to_retry() {
         assert_eq!(all("ratelimit-policy"), r#""requests";q=2;w=3600, "cost";q=50;w=1;qu="cost""#);
         assert_eq!(
             all("ratelimit"),
-            format!(r#""requests";r={left};t={reset}, "cost";r={};t=1"#, left + 3)
+            format!(r#""requests";r={left};t=1800, "cost";r={};t=1"#, left + 3)
         );
         assert_eq!(all("retry-after"), if status == 429 { "1800" } else { "" });
         #[cfg(feature = "llm")]
@@ -62,6 +62,8 @@ async fn responses_give_the_tenants_quota_and_the_true_time_to_retry() {
 #[test]
 fn an_upstreams_delay_is_read_in_every_form() {
     const NOW: (&str, &str) = ("date", "Sun, 06 Nov 1994 08:49:37 GMT");
+    const LATER: (&str, &str) = ("date", "Wed, 18 May 2033 03:33:20 GMT");
+    const RESET: &str = "x-ratelimit-reset";
     for (status, given, expected) in [
         (429, &[("retry-after", "2")][..], Some(Some(2.0))),
         (429, &[("retry-after", "2"), ("retry-after-ms", "1500.0")], Some(Some(1.5))),
@@ -70,6 +72,35 @@ fn an_upstreams_delay_is_read_in_every_form() {
         (429, &[("retry-after", "-5"), ("retry-after-ms", "NaN")], Some(None)),
         (429, &[], Some(None)),
         (503, &[], None),
+        (403, &[("retry-after", "60")], Some(Some(60.0))),
+        (529, &[("retry-after", "60")], Some(Some(60.0))),
+        (403, &[], None),
+        (403, &[(RESET, "2000000060"), ("x-ratelimit-remaining", "0"), LATER], Some(Some(60.0))),
+        (403, &[(RESET, "2000000060"), ("x-ratelimit-remaining", "7"), LATER], None),
+        (429, &[(RESET, "2000000060000"), LATER], Some(Some(60.0))),
+        (429, &[("ratelimit-reset", "30")], Some(Some(30.0))),
+        (429, &[("ratelimit", r#""a";r=5;t=99, "b";r=0;t=9"#)], Some(Some(9.0))),
+        (429, &[("ratelimit", "limit=10, remaining=0, reset=5")], Some(Some(5.0))),
+        (
+            429,
+            &[("x-ratelimit-reset-tokens", "1.5s"), ("x-ratelimit-remaining-tokens", "9")],
+            Some(Some(1.5)),
+        ),
+        (
+            429,
+            &[
+                ("x-ratelimit-reset-tokens", "20ms"),
+                ("x-ratelimit-reset-requests", "6m0s"),
+                ("x-ratelimit-remaining-requests", "0"),
+            ],
+            Some(Some(360.0)),
+        ),
+        (
+            429,
+            &[("anthropic-ratelimit-tokens-reset", "1994-11-06T08:50:00Z"), NOW],
+            Some(Some(23.0)),
+        ),
+        (429, &[(RESET, "1e300"), ("ratelimit", ";t=;r"), ("ratelimit-reset", "-1")], Some(None)),
         (200, &[("retry-after", "2")], None),
         (200, &[("grpc-status", "14"), ("grpc-retry-pushback-ms", "250")], Some(Some(0.25))),
         (200, &[("grpc-status", "8"), ("grpc-retry-pushback-ms", "-1")], Some(None)),

@@ -94,7 +94,7 @@ async fn uploads_that_finish(timeout: f64, connection_window: u32) -> usize {
     drop(blocker);
     let statuses: Vec<_> =
         responses.await.unwrap().into_iter().map(|response| response.unwrap().status()).collect();
-    assert!(statuses.iter().all(|&status| status == 200 || status == 503));
+    assert!(statuses.iter().all(|&status| status == 200 || status == 429));
     statuses.iter().filter(|&&status| status == 200).count()
 }
 
@@ -104,8 +104,35 @@ async fn http2_uploads_finish_when_the_connection_window_covers_every_stream() {
 }
 
 #[tokio::test]
-async fn with_the_default_window_timeouts_end_the_stall() {
-    assert!((1..8).contains(&uploads_that_finish(2.0, MIB).await));
+async fn with_the_default_window_waiting_uploads_give_way_to_admitted_ones() {
+    assert!((1..8).contains(&uploads_that_finish(1e6, MIB).await));
+    for (capacity, count, is_sized) in [(2, 8, true), (2, 8, false), (1, 80, true)] {
+        let admission = admission(crate::support::roomy(capacity));
+        let mut client = connect_http2(serve(uploads(&admission)).await).await;
+        let send = |_| {
+            let unknown = |body: Body| Body::from_stream(body.into_data_stream());
+            let request = upload(16 * MIB / count - 1);
+            client.send_request(if is_sized { request } else { request.map(unknown) })
+        };
+        let responses = tokio::time::timeout(secs(60.0), join_all((0..count).map(send))).await;
+        let statuses =
+            Vec::from_iter(responses.unwrap().into_iter().map(|it| it.unwrap().status().as_u16()));
+        assert!(statuses.iter().all(|status| [200, 429].contains(status)), "{statuses:?}");
+        assert!(statuses.iter().filter(|&&status| status == 200).count() >= capacity);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn uploads_wait_behind_handlers_that_are_known_to_be_slow() {
+    let slow = post(async || tokio::time::sleep(secs(5.0)).await);
+    let app = Router::new().route("/", slow).layer(layer(&admission(policy(1))));
+    let send = async |_| {
+        let mut request = upload(MIB);
+        *request.version_mut() = http::Version::HTTP_2;
+        tower::ServiceExt::oneshot(app.clone(), request).await.unwrap().status()
+    };
+    send(0).await;
+    assert_eq!(join_all((0..8).map(send)).await, [200; 8]);
 }
 
 #[tokio::test]

@@ -87,3 +87,22 @@ async fn a_replica_that_hangs_loses_its_requests_and_then_its_place() {
     sleep(secs(0.01)).await;
     assert_eq!(ask(gateway.api, "sk-a", short()).await.status(), 200);
 }
+
+#[tokio::test]
+async fn a_replica_that_answers_503_is_busy_and_stays_in() {
+    let calls = Arc::new(AtomicUsize::new(0));
+    let seen = calls.clone();
+    let full = post(async move || (seen.fetch_add(1, Relaxed), StatusCode::SERVICE_UNAVAILABLE).1);
+    let full = serve(Router::new().route(CHAT, full)).await;
+    let gateway = Gateway::start(&[full, engine().await], "").await;
+    for _ in 0..10 {
+        let response = ask(gateway.api, "sk-a", short()).await;
+        assert_eq!(response.status(), 200);
+        text(response).await;
+    }
+    assert_eq!(calls.load(Relaxed), 10);
+
+    let gateway = Gateway::start(&[full], "").await;
+    let (status, code, _) = error_of(ask(gateway.api, "sk-a", short()).await).await;
+    assert_eq!((status, code.as_str()), (429, "upstream_full"));
+}

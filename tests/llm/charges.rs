@@ -268,3 +268,55 @@ async fn a_cached_prefix_costs_its_tenant_only_its_own_price() {
     assert!(full_price < 15.0);
     assert_near(free / rival, 1.0, 0.4);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_partial_figure_is_never_taken_for_the_whole() {
+    let steps = json!([
+        { "type": "compaction", "input_tokens": 80_000, "cache_read_input_tokens": 100_000, "output_tokens": 3500 },
+        { "type": "message", "input_tokens": 23_000, "output_tokens": 1000 },
+    ]);
+    let compacted = json!({ "input_tokens": 23_000, "output_tokens": 1000, "iterations": steps });
+    let reasoned = json!({ "prompt_tokens": 20, "completion_tokens": 424, "total_tokens": 1016 });
+    let last_choice = json!([{ "index": 0, "delta": {} }]);
+    for (document, expected) in [
+        (json!({ "type": "message_delta", "usage": compacted }), (203_000, 4500)),
+        (json!({ "usage": reasoned }), (20, 996)),
+        (json!({ "choices": last_choice, "x_groq": { "id": "a", "usage": reasoned } }), (20, 996)),
+        (json!({ "choices": [{ "index": 0, "usage": reasoned }] }), (20, 996)),
+        (
+            json!({ "usage": reasoned, "z": { "usage": { "prompt_tokens": 1, "total_tokens": 1 } } }),
+            (20, 996),
+        ),
+        (json!({ "usage": { "prompt_tokens": 20, "total_tokens": 1016 } }), (20, 996)),
+        (json!({ "usage": { "completion_tokens": 16, "total_tokens": 1016 } }), (1000, 16)),
+    ] {
+        let text = document.to_string();
+        for response in
+            [(Builder::new(), text.clone().into()), (events(), stream_of(&[&text, &text]).into())]
+        {
+            let used = usage_of(layer(), CHAT, json!({ "model": "m" }), Some(response)).await;
+            assert_eq!((used.input_tokens(), used.output_tokens()), expected, "{document}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn encoded_media_are_not_text_whatever_their_part_is_called() {
+    let (pdf, png) = (
+        format!("data:application/pdf;base64,{}", &base64()[..411_000]),
+        format!("iVBOR{}", base64()),
+    );
+    let item = |item| json!({ "model": "m", "input": [item] });
+    let picture = json!({ "type": "input_image", "image_url": image()["image_url"]["url"] });
+    for (body, tokens) in [
+        (chat(json!({ "type": "document_url", "document_url": pdf })), 4000.0),
+        (chat(json!({ "type": "new_kind", "blob": { "mime": "x", "bytes": png } })), 765.0),
+        (item(json!({ "type": "custom_tool_call_output", "output": [picture] })), 765.0),
+        (item(json!({ "type": "image_generation_call", "result": base64() })), 765.0),
+        (json!({ "model": "m", "messages": [{ "role": "user", "images": [png, png] }] }), 1530.0),
+        (item(json!({ "type": "function_call_output", "output": pdf })), 102_750.0),
+        (chat(json!({ "type": "tool_use", "input": { "file": pdf } })), 102_750.0),
+    ] {
+        assert_near(input_of(layer(), body).await, tokens, 0.06);
+    }
+}

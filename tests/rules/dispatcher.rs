@@ -207,3 +207,83 @@ async fn calls_take_turns_between_partitions() {
     let tenants: Vec<_> = (0..8).map(|_| turn(&dispatcher).unwrap().tenant().to_owned()).collect();
     assert!(tenants.windows(2).all(|pair| pair[0] != pair[1]), "{tenants:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_call_follows_a_reload() {
+    let pools = |names: &[(&str, usize)]| {
+        let add = |policy: tower_fair_admission::PolicyBuilder, &(name, slots)| {
+            policy.partition(name, PartitionPolicy::new(slots))
+        };
+        names.iter().fold(policy(1), add)
+    };
+    for after in [&[("new", 1)][..], &[("new", 1), ("old", 0)], &[("old", 0), ("named", 1)]] {
+        let admission = admission(pools(&[("old", 0)]));
+        let dispatcher = admission.dispatcher();
+        dispatcher.mark_ready(acme().partition("named"));
+        let call = tokio::spawn(async move { dispatcher.next().await.map(drop) });
+        sleep(secs(1.0)).await;
+        admission.reconfigure(pools(after).build().unwrap()).unwrap();
+        assert!(tokio::time::timeout(secs(1.0), call).await.is_ok(), "{after:?}");
+    }
+}
+
+/// The slot time of the dispatcher and of a busy tenant that acquires, in parts of the capacity.
+async fn shares(capacity: usize, clients: usize, workers: usize, jitter: f64) -> [f64; 2] {
+    let admission = admission(crate::support::roomy(capacity));
+    let (dispatcher, mut tasks) = (admission.dispatcher(), tokio::task::JoinSet::new());
+    let used = std::sync::Arc::new(std::sync::Mutex::new(([0.0; 2], fastrand::Rng::with_seed(1))));
+    let counted = used.clone();
+    let work = move |who: usize| {
+        let (used, rng) = &mut *counted.lock().unwrap();
+        let time = 0.1 * (1.0 + jitter * (rng.f64() - 0.5));
+        used[who] += time / 10.0 / capacity as f64;
+        sleep(secs(time))
+    };
+    for _ in 0..clients {
+        let (admission, work) = (admission.clone(), work.clone());
+        tasks.spawn(async move {
+            while let Ok(_permit) = admission.acquire(Ticket::new("api")).await {
+                work(1).await;
+            }
+        });
+    }
+    dispatcher.mark_ready(acme());
+    // Without workers, it is the loop of the guide.
+    for _ in 0..workers.max(1) {
+        let (dispatcher, work) = (dispatcher.clone(), work.clone());
+        tasks.spawn(async move {
+            while let Ok(turn) = dispatcher.next().await {
+                let work = work.clone();
+                let job = tokio::spawn(async move {
+                    let _permit = turn.into_permit();
+                    work(0).await;
+                });
+                if workers > 0 {
+                    job.await.unwrap();
+                }
+            }
+        });
+    }
+    sleep(secs(2.0)).await;
+    used.lock().unwrap().0 = [0.0; 2];
+    sleep(secs(10.0)).await;
+    used.lock().unwrap().0
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dispatcher_gets_its_share_on_one_thread_and_a_slow_one_holds_nobody_up() {
+    for (capacity, clients, workers, jitter, expected) in [
+        (256, 300, 0, 0.0, [0.5, 0.5]),
+        (256, 300, 0, 1.0, [0.5, 0.5]),
+        (256, 200, 0, 0.0, [0.5, 0.5]),
+        (24, 300, 0, 0.1, [0.5, 0.5]),
+        (256, 300, 32, 1.0, [0.125, 0.875]),
+    ] {
+        let shares = shares(capacity, clients, workers, jitter).await;
+        let is_near = |who: usize| (shares[who] - expected[who]).abs() < 0.03;
+        assert!(
+            is_near(0) && is_near(1),
+            "{shares:?} for {capacity}, {clients}, {workers}, {jitter}"
+        );
+    }
+}

@@ -13,6 +13,7 @@ mod options;
 mod order;
 mod policy;
 mod queueing;
+mod quotas;
 mod rates;
 mod reconfigure;
 mod revocation;

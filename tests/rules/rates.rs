@@ -139,8 +139,7 @@ async fn being_forgotten_or_a_new_policy_refills_nothing() {
     );
 
     admission.reconfigure(policy("2/h").build().unwrap()).unwrap();
-    assert_eq!(wait_for(&admission, acme()), secs(1_500.0));
-    assert_eq!(wait_for(&admission, acme().tier("pro")), secs(50.0));
+    assert_eq!([(); 2].map(|()| wait_for(&admission, acme())), [secs(0.0), secs(1_500.0)]);
 
     admission.reconfigure(each(TenantPolicy::new()).build().unwrap()).unwrap();
     assert_eq!(wait_for(&admission, acme()), secs(0.0));

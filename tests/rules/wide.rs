@@ -211,3 +211,23 @@ async fn a_wide_request_preempts_nobody_while_that_would_not_be_enough() {
     drop(adopted);
     assert_eq!(line.admission.snapshot().partitions()[0].class_in_flight(Class::Interactive), 4);
 }
+
+#[tokio::test(start_paused = true)]
+async fn headroom_stays_open_while_wide_requests_wait_and_does_not_starve_them() {
+    for (streams, width) in [(9, 8), (1, 16), (13, 4)] {
+        let mut line = Line::new(policy(16).headroom(2));
+        line.send(streams, Ticket::new("streams"));
+        for tenant in ["export", "backup"] {
+            line.send(1, Ticket::new(tenant).slots(width));
+        }
+        for round in 0..20 {
+            line.send_as("quiet", Ticket::new(round.to_string()));
+            assert_eq!(line.running().len(), streams + 1 + round.min(1), "{width} slots");
+            if round > 0 {
+                line.drop_one("quiet");
+            }
+        }
+        (0..streams).for_each(|_| line.drop_one("streams"));
+        assert!(line.running().iter().any(|tenant| tenant == "export" || tenant == "backup"));
+    }
+}

@@ -298,13 +298,18 @@ pub async fn example(name: &str) -> std::path::PathBuf {
     program.unwrap_or_else(|| panic!("{}", String::from_utf8_lossy(&output.stderr)))
 }
 
-/// Writes `key` and `cert`, a self-signed certificate for 127.0.0.1, into a new folder. It needs openssl.
 pub fn certificate() -> tempfile::TempDir {
+    certificate_for("IP:127.0.0.1")
+}
+
+/// Writes `key` and `cert`, a self-signed certificate, into a new folder. It needs openssl.
+pub fn certificate_for(name: &str) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=test -keyout key -out cert \
-        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
+        -addext basicConstraints=critical,CA:FALSE";
     let output = std::process::Command::new("openssl")
         .args(request.split_whitespace())
+        .args(["-addext", &format!("subjectAltName={name}")])
         .current_dir(&folder)
         .output();
     assert!(output.unwrap().status.success());

@@ -1,19 +1,42 @@
 //! Finds the images, audio and files in a request, whose size says little about their tokens.
 //!
-//! A value counts only where its API puts one: in a typed part of a message's content. Anything else is
-//! text, whatever it looks like, and so is a part that cannot be read.
+//! A part of a known type counts where its API puts the data. In any other part, encoded data is known by
+//! its look. The fields that a model reads as text are text, whatever they look like.
 
 use std::borrow::Cow;
 use std::fmt;
 
-use serde::de::{SeqAccess, Visitor};
+use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 use crate::llm::cost::tokens_in;
 
 /// A message, its parts, a tool's result and a document's blocks. Each level reads the JSON again.
-const DEEPEST: usize = 4;
+const DEEPEST: usize = 5;
+/// A model reads these fields as text, or as JSON in text.
+const TEXT_FIELDS: [&str; 13] = [
+    "text",
+    "content",
+    "output",
+    "input",
+    "arguments",
+    "args",
+    "thinking",
+    "reasoning",
+    "reasoning_content",
+    "refusal",
+    "name",
+    "code",
+    "tool_calls",
+];
+/// A string is encoded data if it starts with this many characters of base64.
+const BASE64_RUN: usize = 1024;
+/// How PNG, JPEG, GIF and RIFF (WebP or WAV), and then MP3, Ogg and FLAC begin in base64.
+const IMAGE_STARTS: [&str; 4] = ["iVBOR", "/9j/", "R0lGOD", "UklGR"];
+const AUDIO_STARTS: [&str; 3] = ["SUQz", "T2dnU", "ZkxhQ"];
+/// What follows the length of a RIFF file that is a WAV, in base64.
+const WAVE: &str = "QVZF";
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct MediaTokens {
@@ -72,7 +95,7 @@ impl Media {
     fn visit(&mut self, parts: Option<&RawValue>, rates: MediaTokens, depth: usize) {
         let Some(parts) = parts.filter(|_| depth <= DEEPEST) else { return };
         if parts.get().starts_with('[') {
-            _ = parts.deserialize_seq(Each(|part| self.visit_part(part, rates, depth)));
+            _ = parts.deserialize_seq(Each(|_: &str, part| self.visit_part(part, rates, depth)));
         } else if depth > 1 {
             self.visit_part(parts, rates, depth);
         }
@@ -89,11 +112,13 @@ impl Media {
             "file" => (Kind::File, part.file),
             "input_file" => (Kind::File, part.file_data),
             "document" => (Kind::File, part.source),
-            "" | "message" | "tool_result" => return self.visit(part.content, rates, depth + 1),
-            "function_call_output" | "computer_call_output" => {
-                return self.visit(part.output, rates, depth + 1);
+            "text" | "input_text" | "output_text" => return,
+            kind => {
+                self.visit(part.content, rates, depth + 1);
+                self.visit(part.output, rates, depth + 1);
+                let is_image = kind.contains("image") || kind.contains("screenshot");
+                return self.search(json, is_image.then_some(Kind::Image), rates, depth);
             }
-            _ => return,
         };
         let source = holder.and_then(object::<Source>).unwrap_or_default();
         match &*source.kind {
@@ -101,6 +126,26 @@ impl Media {
             "text" => {}
             "content" => self.visit(source.content, rates, depth + 1),
             _ => self.add(kind, source.data.or(holder).map_or("", RawValue::get), rates),
+        }
+    }
+
+    /// Adds the encoded data anywhere in a value. `hint` is what its part's name says that it is.
+    fn search(&mut self, json: &RawValue, hint: Option<Kind>, rates: MediaTokens, depth: usize) {
+        let text = json.get();
+        if text.len() <= BASE64_RUN {
+            return;
+        }
+        if let Some(kind) = text.strip_prefix('"').and_then(|data| kind_of(data, hint)) {
+            // A short signature or the like costs no more than text.
+            let before = self.tokens;
+            self.add(kind, text, rates);
+            self.tokens = self.tokens.min(before.saturating_add(tokens_in(text.len() as u64)));
+        } else if depth < DEEPEST && text.starts_with(['{', '[']) {
+            _ = json.deserialize_any(Each(|key: &str, value| {
+                if !TEXT_FIELDS.contains(&key) {
+                    self.search(value, hint, rates, depth + 1);
+                }
+            }));
         }
     }
 
@@ -120,24 +165,50 @@ impl Media {
     }
 }
 
+/// The kind of data that a string encodes, if it is a `data:` URL or base64. JSON may escape its slashes.
+fn kind_of(string: &str, hint: Option<Kind>) -> Option<Kind> {
+    let start = string.get(..BASE64_RUN)?.replace("\\/", "/");
+    let url = start.strip_prefix("data:").and_then(|rest| rest.split_once(";base64,"));
+    let (media_type, data) = url.unwrap_or(("", &start));
+    let starts_with = |starts: &[&str]| starts.iter().any(|it| data.starts_with(it));
+    // MIME breaks the lines of base64, which JSON writes as escapes.
+    let is_base64 =
+        data.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=-_\\".contains(&byte));
+    is_base64.then(|| match media_type.split('/').next() {
+        Some("image") => Kind::Image,
+        Some("audio") => Kind::Audio,
+        Some("") if starts_with(&AUDIO_STARTS) || data.get(12..16) == Some(WAVE) => Kind::Audio,
+        Some("") if starts_with(&IMAGE_STARTS) => Kind::Image,
+        Some("") => hint.unwrap_or(Kind::File),
+        _ => Kind::File,
+    })
+}
+
 /// serde would take an array for the fields in order.
 fn object<'a, T: Deserialize<'a>>(json: &'a RawValue) -> Option<T> {
     json.get().starts_with('{').then(|| T::deserialize(json).ok())?
 }
 
-/// Goes through an array without storing it.
+/// Goes through an array or an object without storing it. The keys of an array are empty.
 struct Each<F>(F);
 
-impl<'a, F: FnMut(&'a RawValue)> Visitor<'a> for Each<F> {
+impl<'a, F: FnMut(&str, &'a RawValue)> Visitor<'a> for Each<F> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an array")
+        f.write_str("an array or an object")
     }
 
     fn visit_seq<A: SeqAccess<'a>>(mut self, mut items: A) -> Result<(), A::Error> {
         while let Some(item) = items.next_element()? {
-            (self.0)(item);
+            (self.0)("", item);
+        }
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'a>>(mut self, mut fields: A) -> Result<(), A::Error> {
+        while let Some((key, value)) = fields.next_entry::<String, _>()? {
+            (self.0)(&key, value);
         }
         Ok(())
     }

@@ -24,7 +24,7 @@ pub use self::future::EstimateFuture;
 use self::media::MediaTokens;
 use super::cost::{Estimate, Input, Output, Prices, tokens_in};
 use super::error::Refusal;
-use crate::http::ResponseBody;
+use crate::http::{BodyIsRead, ResponseBody};
 use crate::ticket::Ticket;
 
 /// Counting tokens costs one part in so many of reading them. It is not free, or a flood of counts
@@ -161,6 +161,7 @@ impl EstimateLayer {
     }
 
     fn complete_ticket(&self, head: &mut Parts, body: &[u8]) -> Result<(), Refusal> {
+        head.extensions.insert(BodyIsRead);
         if body.is_empty() && head.method != Method::POST {
             return Ok(());
         }

@@ -6,7 +6,11 @@ pub(super) enum Place {
     Root,
     /// Anthropic's `message` and the Responses API's `response`, as they come in a stream.
     Wrapper,
+    /// A provider's own object, which may hold the usage.
+    Extension,
     Usage,
+    /// One of the calls of the model that made the response. Anthropic's totals leave some out.
+    Step,
     /// OpenAI's breakdown of the input.
     InputDetails,
     /// llama.cpp's, which come even if usage was not asked for.
@@ -31,8 +35,12 @@ pub(super) enum Count {
     /// The cached part of `Prompt` or `Input`.
     Cached,
     Output,
-    /// All that rerankers report.
+    /// All that rerankers report. Some providers count reasoning only here.
     Total,
+    /// These three are sums over the steps.
+    StepInput,
+    StepCacheRead,
+    StepOutput,
     ChoiceIndex,
     TimedCache,
     TimedPrompt,
@@ -50,7 +58,13 @@ impl Place {
             (Self::Root, b"message" | b"response") => Self::Wrapper,
             (Self::Root, b"timings") => Self::Timings,
             (Self::Root, b"type" | b"error") => Self::Known,
-            (Self::Root | Self::Wrapper, b"usage") => Self::Usage,
+            (Self::Root | Self::Wrapper | Self::Extension | Self::Choice, b"usage") => Self::Usage,
+            (Self::Usage, b"iterations") => Self::Step,
+            (Self::Step, b"input_tokens" | b"cache_creation_input_tokens") => {
+                Self::Count(Count::StepInput)
+            }
+            (Self::Step, b"cache_read_input_tokens") => Self::Count(Count::StepCacheRead),
+            (Self::Step, b"output_tokens") => Self::Count(Count::StepOutput),
             (Self::Root | Self::Choice, b"delta") | (Self::Choice, b"text") => Self::Delta,
             (
                 Self::Delta,
@@ -69,6 +83,9 @@ impl Place {
             (Self::Timings, b"cache_n") => Self::Count(Count::TimedCache),
             (Self::Timings, b"prompt_n") => Self::Count(Count::TimedPrompt),
             (Self::Timings, b"predicted_n") => Self::Count(Count::TimedOutput),
+            // The client wrote this one.
+            (Self::Root, b"metadata") => Self::Other,
+            (Self::Root, _) => Self::Extension,
             _ => Self::Other,
         }
     }
@@ -83,6 +100,17 @@ impl Counts {
         self.0[count as usize] = Some(value);
     }
 
+    /// Takes in a number whose digits so far have gone from `before` to `value`. Where a document has a
+    /// figure twice, the larger counts.
+    pub(super) fn read(&mut self, count: Count, before: u64, value: u64) {
+        let known = self.get(count).unwrap_or(0);
+        let is_sum = matches!(count, Count::StepInput | Count::StepCacheRead | Count::StepOutput);
+        self.set(
+            count,
+            if is_sum { known.saturating_add(value - before) } else { known.max(value) },
+        );
+    }
+
     pub(super) fn get(&self, count: Count) -> Option<u64> {
         self.0[count as usize]
     }
@@ -92,25 +120,40 @@ impl Counts {
         self.0.iter_mut().zip(later.0).for_each(|(value, later)| *value = later.or(*value));
     }
 
-    pub(super) fn input(&self) -> Option<u64> {
-        let sum = |counts: &[Count]| {
-            counts.iter().filter_map(|&count| self.get(count)).reduce(u64::saturating_add)
-        };
+    fn sum(&self, counts: &[Count]) -> Option<u64> {
+        counts.iter().filter_map(|&count| self.get(count)).reduce(u64::saturating_add)
+    }
+
+    fn stated_input(&self) -> Option<u64> {
         // LiteLLM sends both spellings of the same input.
-        let input =
-            sum(&[Count::Input, Count::CacheWrite, Count::CacheRead]).max(self.get(Count::Prompt));
-        input
-            .or_else(|| sum(&[Count::TimedCache, Count::TimedPrompt]))
-            .or_else(|| self.get(Count::Total).filter(|_| self.output().is_none()))
+        let input = self
+            .sum(&[Count::Input, Count::CacheWrite, Count::CacheRead])
+            .max(self.get(Count::Prompt));
+        let input = input.max(self.sum(&[Count::StepInput, Count::StepCacheRead]));
+        input.or_else(|| self.sum(&[Count::TimedCache, Count::TimedPrompt]))
+    }
+
+    fn stated_output(&self) -> Option<u64> {
+        self.get(Count::Output).max(self.get(Count::StepOutput)).or(self.get(Count::TimedOutput))
+    }
+
+    pub(super) fn input(&self) -> Option<u64> {
+        let rest = || self.get(Count::Total)?.checked_sub(self.stated_output().unwrap_or(0));
+        self.stated_input().or_else(rest)
     }
 
     pub(super) fn cached(&self) -> u64 {
-        let spellings = [Count::Cached, Count::CacheRead, Count::TimedCache];
+        let spellings = [Count::Cached, Count::CacheRead, Count::StepCacheRead, Count::TimedCache];
         spellings.into_iter().filter_map(|count| self.get(count)).max().unwrap_or(0)
     }
 
+    /// Whatever the total has beyond the input is output.
     pub(super) fn output(&self) -> Option<u64> {
-        self.get(Count::Output).or(self.get(Count::TimedOutput))
+        let rest = self
+            .get(Count::Total)
+            .zip(self.stated_input())
+            .map(|(all, input)| all.saturating_sub(input));
+        self.stated_output().max(rest.filter(|&rest| rest > 0))
     }
 }
 

@@ -99,7 +99,7 @@ impl Scanner {
                 let value =
                     so_far.unwrap_or(0).saturating_mul(10).saturating_add((byte - b'0').into());
                 self.token = Token::Number(value);
-                return self.facts.counts.set(count, value);
+                return self.facts.counts.read(count, so_far.unwrap_or(0), value);
             }
             if so_far.is_some() || !byte.is_ascii_whitespace() {
                 (self.token, self.next) = (Token::None, Some(Place::Other));
@@ -123,7 +123,7 @@ impl Scanner {
             b':' => {
                 let object = self.open.last().filter(|_| self.length == self.key.len() as u64);
                 let place = object.map_or(Place::Other, |object| object.place.under(&self.key));
-                self.facts.is_known |= place != Place::Other;
+                self.facts.is_known |= !matches!(place, Place::Other | Place::Extension);
                 self.next = Some(place);
             }
             _ => {}
@@ -133,6 +133,7 @@ impl Scanner {
     fn enter(&mut self, is_array: bool) {
         let place = self.next.unwrap_or(Place::Other);
         if matches!(place, Place::Other | Place::Known)
+            || (place == Place::Extension && is_array)
             || self.open.try_push(Container { place, is_array }).is_err()
         {
             (self.skipped, self.next) = (self.skipped + 1, Some(Place::Other));

@@ -115,6 +115,13 @@ impl Config {
         self.charge
     }
 
+    /// Whether the policy or an override gives some tenant a rate.
+    pub(super) fn has_rates(&self) -> bool {
+        let named = self.rules.tenants.iter().chain(self.rules.tiers.iter()).map(|(_, it)| it);
+        let mut all = [&self.rules.default_tenant].into_iter().chain(named);
+        all.any(|rules| !rules.rates.is_empty()) || self.overrides.has_rates()
+    }
+
     /// Returns the old policy, so that it can be dropped outside the lock.
     pub(super) fn replace(&mut self, rules: Arc<Rules>, limits: Limits) -> Arc<Rules> {
         self.limits = limits;

@@ -61,6 +61,10 @@ impl Overrides {
         rates.into_iter().flatten().filter_map(|(measure, rate)| Some((measure, rate?)))
     }
 
+    pub(super) fn has_rates(&self) -> bool {
+        self.by_tenant.values().any(|(it, _)| it.request_rate.or(it.cost_rate).is_some())
+    }
+
     /// A tenant with an override whose name in lower case is `lowercase`.
     pub(super) fn find_lowercase(&self, lowercase: &Name) -> Option<&Name> {
         self.by_lowercase.get(lowercase)

@@ -11,10 +11,14 @@ mod wide;
 use std::time::Duration;
 
 pub(super) use self::learned::Learned;
+#[cfg(feature = "fleet-no-provider")]
+pub(crate) use self::rates::Expiring;
 #[cfg(feature = "http")]
 pub(crate) use self::rates::Quota;
-pub(super) use self::rates::{LONGEST_PAUSE, Rates, Refusal as UpstreamRefusal, Tokens};
-pub(crate) use self::rates::{Peers, RateUse};
+pub(super) use self::rates::{
+    Correction, LONGEST_PAUSE, Rates, Refusal as UpstreamRefusal, Tokens,
+};
+pub(crate) use self::rates::{Owned, Peers, RateUse, Record};
 pub(crate) use self::slots::SpareSlots;
 pub(super) use self::slots::{Access, Slots};
 use self::wide::WideRequests;

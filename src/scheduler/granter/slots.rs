@@ -140,6 +140,17 @@ impl Slots {
         (self.kept, self.has_claims) = (None, self.reserved != PerClass::default());
     }
 
+    pub(crate) fn is_keeping(&self) -> bool {
+        self.kept.is_some()
+    }
+
+    /// Whether a request of the class may go out of turn, to a slot that is otherwise kept for a wide request.
+    pub(crate) fn has_headroom_beside_wide(&self, class: Class) -> bool {
+        !self.may_overtake(class)
+            && self.may_skip_turn()
+            && self.unreserved_for(class, self.in_flight) > 0
+    }
+
     /// Whether the class may take slots that are kept for a wide request.
     pub(crate) fn may_overtake(&self, class: Class) -> bool {
         self.kept.is_none_or(|kept| class > kept.class && !kept.is_from_higher_classes)
@@ -152,6 +163,8 @@ impl Slots {
         }
         let others = Class::ALL.into_iter().filter(|&other| other != lane.class());
         let open = self.ceiling - others.map(|other| self.reserved[other]).sum::<usize>();
+        // Requests that come out of turn may never all have ended.
+        let open = open.saturating_sub(self.out_of_turn);
         let countable = MAX_HELD.saturating_sub(holding.held);
         open.min(holding.cap.min(countable) as usize).clamp(1, slots.into()) as u16
     }
@@ -172,6 +185,11 @@ impl Slots {
             Stance::InTurn { may_preempt, .. } if is_wide => {
                 return (!fits(may_preempt)).then_some(Blocker::Slots);
             }
+            Stance::InTurn { pick: Pick::OutOfTurn, .. }
+                if self.has_headroom_beside_wide(class) =>
+            {
+                return None;
+            }
             Stance::InTurn { .. } => {
                 return (self.allowed(class) == Access::None).then_some(Blocker::Slots);
             }
@@ -182,6 +200,9 @@ impl Slots {
             Access::Open => None,
             Access::Headroom if holding.held == 0 && !is_contended => None,
             Access::Headroom if holding.held == 0 && !is_wide => Some(Blocker::Order),
+            _ if holding.held == 0 && !is_wide && self.has_headroom_beside_wide(class) => {
+                Some(Blocker::Order)
+            }
             _ => Some(Blocker::Slots),
         }
     }

@@ -28,10 +28,13 @@ use super::store::{Arena, Cursor, Links};
 use crate::adaptive::LimitId;
 use crate::name::{Name, NameMap};
 use crate::policy::{Charge, Limits, Rules};
+use crate::rate::Scarcity;
 use crate::ticket::{Class, PerClass};
 
 /// A tenant's newest preemptible requests are searched this far for one under a certain limit.
 const PREEMPTION_SEARCH: usize = 32;
+/// At most this many wide requests are passed over to find one for headroom.
+const WIDE_SEARCH: usize = 64;
 
 /// The queue's record of a request that waits or runs.
 struct Entry {
@@ -445,6 +448,29 @@ impl Queue {
         offers.min_by_key(|offer| offer.waiting_since)
     }
 
+    /// As `offer_of_empty_handed`, but it passes over wide requests.
+    pub(super) fn narrow_offer_of_empty_handed(
+        &mut self,
+        class: Class,
+        closed: LimitSet,
+    ) -> Option<Offer> {
+        let mut passed = Vec::new();
+        let found = loop {
+            match self.offer_of_empty_handed(class, closed) {
+                Some(offer) if offer.slots > 1 && passed.len() < WIDE_SEARCH => {
+                    passed.push(self.entries[offer.entry].flow);
+                    self.flows.tree.leave(self.entries[offer.entry].flow, Set::EmptyHanded);
+                }
+                offer => break offer.filter(|offer| offer.slots == 1),
+            }
+        };
+        for flow in passed {
+            let context = self.context(self.flows.tree[flow].lane);
+            self.flows.tree.join_empty_handed(flow, &context);
+        }
+        found
+    }
+
     fn pick(&mut self, lane: LaneId, set: Set) -> Option<Offer> {
         let (context, tree) = (self.context(lane), &mut self.flows.tree);
         let flow = tree.pick(self.lanes[lane].root(), set, &context)?;
@@ -524,14 +550,26 @@ impl Queue {
 
     /// Ends a request that holds a slot. `final_cost` is `None` if it never ran, and so costs nothing.
     /// Returns the contended microseconds for which it ran.
-    pub(super) fn finish(&mut self, id: EntryId, final_cost: Option<u64>) -> u64 {
+    pub(super) fn finish(
+        &mut self,
+        id: EntryId,
+        final_cost: Option<u64>,
+        scarcity: Scarcity,
+    ) -> u64 {
         let Entry { flow, load, started, start, slots, exposure, .. } = self.entries[id];
         let Flow { lane, account, split, .. } = self.flows.tree[flow];
         let context = self.context(lane);
         let charge = context.final_charge(load, started, final_cost);
-        self.flows.tree.finish(flow, &charge, start, &context);
+        let due = context.by_tokens(charge, scarcity.partition, self.lanes[lane].typical.work());
+        self.flows.tree.finish(flow, &due, start, &context);
         if split.is_some() {
-            self.flows.subtenants.finish(id, load, slots, final_cost);
+            self.flows.subtenants.finish(
+                id,
+                load,
+                slots,
+                final_cost,
+                scarcity.tenant.or(scarcity.partition),
+            );
         }
         self.lanes.finish(lane, slots, charge.held, &self.clock);
         if context.contended {

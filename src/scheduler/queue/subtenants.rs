@@ -9,6 +9,7 @@ use super::typical::Typical;
 use super::wfq::{Adjustment, ChargeContext, ContendedClock, LevelId, NodeId, Set, Start, Tree};
 use crate::name::{Name, NameMap};
 use crate::policy::Charge;
+use crate::rate::Measure;
 use crate::scheduler::ids::{EntryId, EntryKey};
 use crate::scheduler::report::Occupancy;
 use crate::scheduler::store::{Arena, Id, Key, Links, List, RETAINED, Seat, SideTable, Tournament};
@@ -301,6 +302,7 @@ impl Subtenants {
         load: u64,
         slots: u16,
         final_cost: Option<u64>,
+        scarce: Option<Measure>,
     ) {
         let Some(Membership { member, started, start }) = self.memberships.take(entry) else {
             return;
@@ -308,8 +310,10 @@ impl Subtenants {
         let Member { split, node, .. } = self.members[member];
         let context = self.context(split);
         let charge = context.final_charge(load, started, final_cost);
-        self.tree.finish(node, &charge, start, &context);
-        self.splits[split].typical.finish(slots, charge.held);
+        let typical = &mut self.splits[split].typical;
+        typical.finish(slots, charge.held);
+        typical.weigh(&charge);
+        self.tree.finish(node, &context.by_tokens(charge, scarce, typical.work()), start, &context);
         self.members[member].in_flight -= u32::from(slots);
         self.track_idle(member, false);
     }
@@ -354,7 +358,7 @@ mod tests {
         for name in 0..3 * MAX_IDLE {
             subtenants.assign(split, &Name::new(&name.to_string()), passing);
             subtenants.start(split, passing, 1, 1);
-            subtenants.finish(passing, 1, 1, Some(1));
+            subtenants.finish(passing, 1, 1, Some(1), None);
         }
         let mut totals = NameMap::default();
         subtenants.report(split, &mut totals);
@@ -364,7 +368,7 @@ mod tests {
         );
         assert_eq!(subtenants.members.len(), MAX_IDLE + 2);
 
-        subtenants.finish(kept, 1, 1, Some(1));
+        subtenants.finish(kept, 1, 1, Some(1), None);
         subtenants.remove(split);
         assert!(subtenants.is_empty());
     }

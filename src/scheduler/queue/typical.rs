@@ -45,6 +45,10 @@ impl Typical {
         if work > 0.0 { work / self.work } else { 0.0 }
     }
 
+    pub(super) fn work(&self) -> f32 {
+        self.work
+    }
+
     pub(super) fn hold(&self) -> u64 {
         self.rounded
     }
@@ -65,8 +69,7 @@ mod tests {
     #[test]
     fn a_request_is_sized_against_the_recent_ones() {
         let mut typical = Typical::UNKNOWN;
-        let charge =
-            |rough_work| FinalCharge { change: Default::default(), work: 0, rough_work, held: 0 };
+        let charge = |rough_work| FinalCharge { rough_work, ..FinalCharge::default() };
         let sizes = [0.0, 2.0, 130.0].map(|work| typical.weigh(&charge(work)));
         assert_eq!(sizes, [0.0, 1.0, 130.0 / 4.0]);
     }

@@ -87,6 +87,8 @@ pub(super) struct Request {
     pub(super) cost: u64,
     /// It is unique among the partition's requests.
     pub(super) arrival: Time,
+    /// When it got its slot, if it has.
+    pub(super) granted: Time,
     /// It is valid while the request holds a place or a slot.
     pub(super) entry: EntryId,
     pub(super) pick: Pick,
@@ -174,6 +176,11 @@ impl Request {
         }
     }
 
+    /// When a waiting request times out.
+    pub(super) fn expiry(&self) -> Time {
+        self.deadline.at
+    }
+
     pub(super) fn has_slot(&self) -> bool {
         matches!(self.stage, Stage::Granted { .. } | Stage::Running(_))
     }
@@ -223,6 +230,7 @@ impl Requests {
             lane,
             cost,
             arrival,
+            granted: arrival,
             entry: EntryId::UNSET,
             pick: Pick::Ordinary,
             is_light: false,
@@ -274,8 +282,10 @@ impl Requests {
     }
 
     /// Gives a waiting request its slot.
-    pub(super) fn grant(&mut self, id: RequestId, grant: Grant, preemptible: bool, waited: Wait) {
+    pub(super) fn grant(&mut self, id: RequestId, grant: Grant, preemptible: bool, now: Time) {
         let request = &mut self.items[id];
+        let waited = Wait::between(request.arrival, now);
+        request.granted = now;
         debug_assert!(matches!(request.stage, Stage::Waiting));
         (request.stage, request.preemptible) = (Stage::Granted { waited }, preemptible);
         Grant { slots: request.slots, pick: request.pick, is_light: request.is_light } = grant;

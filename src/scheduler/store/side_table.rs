@@ -19,14 +19,6 @@ impl<T> SideTable<T> {
         self.values.get(id.index()).or_else(paged)?.as_ref()
     }
 
-    pub(crate) fn get_mut<K>(&mut self, id: Id<K>) -> Option<&mut T> {
-        let (number, position) = locate(id.index());
-        self.values
-            .get_mut(id.index())
-            .or_else(|| self.pages.get_mut(number)?.values.get_mut(position))?
-            .as_mut()
-    }
-
     /// Returns the value that this replaces.
     pub(crate) fn insert<K>(&mut self, id: Id<K>, value: T) -> Option<T> {
         match self.values.get_mut(id.index()) {

@@ -5,10 +5,12 @@
 //! outside the queue so that others can have the slot. Parked ones come back a few at a time, in order, so
 //! the work for each turn stays bounded.
 
+mod anticipation;
 mod ready;
 
 use std::time::Duration;
 
+pub(super) use self::anticipation::ANTICIPATION;
 pub(super) use self::ready::Turns;
 use self::ready::{BacklogId, Change, Order, ReadyId};
 pub(crate) use self::ready::{ClaimRef, ClaimResult};
@@ -80,7 +82,7 @@ impl Backlog {
 
     /// The owner must `remove_call` it.
     pub(crate) fn add_call(self, scheduler: &mut Scheduler) -> CallId {
-        scheduler.turns.add_call(self.0)
+        scheduler.turns.add_call(self.0, scheduler.ledger.clock.now())
     }
 
     pub(crate) fn next_turn(
@@ -128,7 +130,8 @@ impl ClaimRef {
             scheduler.running(id).conclude(Outcome::Refunded, out);
             if scheduler.ledger.requests[id].has_slot() {
                 out.push(Kind::Released { settled: None }, scheduler.ledger.labels_of(id));
-                scheduler.granter.rates.return_request_to_partition(scheduler.ledger.clock.now());
+                let Scheduler { granter, ledger, .. } = scheduler;
+                granter.rates.return_request_to_partition(&ledger.requests[id], ledger.clock.now());
                 // A claim that keeps failing must cost slot time, or its tenant would always be next.
                 scheduler.vacate(id, (result == ClaimResult::Abandoned).then_some(0), out);
             }
@@ -167,14 +170,14 @@ pub(super) fn pass_over(
     scheduler: &mut Scheduler,
     out: &mut Events,
 ) -> Option<bool> {
-    let (id, Scheduler { ledger, granter, turns, .. }) = (choice.offer.request, &*scheduler);
+    let (id, Scheduler { ledger, granter, turns, .. }) = (choice.offer.request, &mut *scheduler);
     let tenant = Some(&ledger.requests[id]).filter(|request| request.is_standing)?.tenant;
     let is_in_the_way = || {
         granter.wide.is_keeping_slots()
             || ledger.queue.has_uncapped_places()
             || turns.is_any_asked_for()
     };
-    if turns.is_unwanted(id) && !is_in_the_way() {
+    if turns.is_unwanted(id) && (!is_in_the_way() || turns.anticipate(id, ledger.clock.now())) {
         return Some(false);
     }
     if turns.is_unwanted(id) || (ledger.tenants[tenant].config.blocked && !ledger.limits().observe)
@@ -188,7 +191,7 @@ pub(super) fn pass_over(
 
 /// Gives the slot that a request has just been granted to the oldest call, if it is a standing one.
 pub(super) fn hand_over(id: RequestId, scheduler: &mut Scheduler, out: &mut Events) {
-    if let Some((call, offer)) = scheduler.turns.grant(id) {
+    if let Some((call, offer)) = scheduler.turns.grant(id, scheduler.ledger.clock.now()) {
         scheduler.ledger.requests.set_deadline(id, scheduler.now().plus(GRACE));
         out.wake_call(call);
         apply(Change { withdraw: None, offer }, scheduler, out);

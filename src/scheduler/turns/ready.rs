@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use hashbrown::HashTable;
 
+use super::anticipation::{Anticipation, Habit};
 use crate::name::Name;
+use crate::scheduler::clock::Time;
 use crate::scheduler::event::Events;
 use crate::scheduler::ids::{CallId, CallKey, RequestId};
 use crate::scheduler::store::{Arena, Cursor, Id, Links, List, RETAINED, SideTable};
@@ -28,6 +30,7 @@ pub(crate) struct ReadySet {
     templates: Vec<Arc<Ticket>>,
     asking: List<CallKey>,
     parked: PerClass<List<Ready>>,
+    habit: Habit,
 }
 
 /// A tenant, or one of its subtenants, classes or profiles, that has work or a claim under way.
@@ -102,6 +105,7 @@ pub(crate) struct Turns {
     ready: Arena<Ready>,
     calls: Arena<Call, CallKey>,
     standing: SideTable<Standing>,
+    pub(crate) anticipation: Anticipation,
     parks: u64,
     next_class: usize,
     hasher: foldhash::fast::RandomState,
@@ -301,10 +305,28 @@ impl Turns {
         backlog.is_some_and(|backlog| self.backlogs[backlog].asking.first.is_none())
     }
 
+    /// Whether some backlog has just had a turn, and is likely to ask for another.
+    pub(crate) fn is_any_expected(&self, now: Time) -> bool {
+        self.open.iter().any(|&id| self.anticipation.expects(self.backlogs[id].habit, now))
+    }
+
+    /// Whether to keep a free slot for this standing request, although nobody is asking for it.
+    pub(super) fn anticipate(&mut self, request: RequestId, now: Time) -> bool {
+        let backlog = self.standing.get(request).map(|standing| self.ready[standing.ready].backlog);
+        self.anticipation
+            .hold(backlog.map_or_else(Habit::default, |id| self.backlogs[id].habit), now)
+    }
+
     /// Gives a standing request's slot to the oldest call. Returns that, and the tenant if it needs a new request.
-    pub(super) fn grant(&mut self, request: RequestId) -> Option<(CallId, Option<ReadyId>)> {
+    pub(super) fn grant(
+        &mut self,
+        request: RequestId,
+        now: Time,
+    ) -> Option<(CallId, Option<ReadyId>)> {
         let ready = self.standing.get(request)?.ready;
-        let call = self.backlogs[self.ready[ready].backlog].asking.first?;
+        let backlog = &mut self.backlogs[self.ready[ready].backlog];
+        let call = backlog.asking.first?;
+        backlog.habit.note_turn(now);
         self.set_asking(call, false);
         self.calls[call].granted = Some(request);
         self.standing.insert(request, Standing { ready, call: Some(call) });
@@ -313,7 +335,8 @@ impl Turns {
         Some((call, self.needs_offer(ready)))
     }
 
-    pub(super) fn add_call(&mut self, backlog: BacklogId) -> CallId {
+    pub(super) fn add_call(&mut self, backlog: BacklogId, now: Time) -> CallId {
+        self.backlogs[backlog].habit.note_call(now);
         self.calls.insert(Call { backlog, is_asking: false, granted: None, links: Links::NONE })
     }
 

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::bucket::{Buckets, Tokens};
+use super::bucket::{Buckets, Correction, Record, Tokens};
 use crate::rate::{Measure, Rate};
 use crate::scheduler::clock::Time;
 
@@ -29,19 +29,18 @@ impl Peers {
 pub(crate) struct RateUse {
     /// The time since the first of it.
     pub(crate) age: Duration,
-    /// Whether an earlier one had no answer, so that the others may not know of it.
+    /// Whether the others may not know of all earlier use.
     pub(crate) has_gap: bool,
     pub(crate) buckets: Vec<BucketUse>,
     at: Time,
 }
 
-/// Amounts are in the seconds that the bucket takes to refill them.
+#[cfg_attr(not(feature = "fleet-no-provider"), allow(dead_code))]
 pub(crate) struct BucketUse {
-    pub(crate) measure: Measure,
-    pub(crate) rate: Rate,
+    /// In the seconds that the rate takes to give as much.
     pub(crate) taken: f64,
-    /// What the bucket lacks. The exchange replaces it with the figure for all schedulers together.
-    pub(crate) missing: f64,
+    /// The exchange replaces it with the record of all schedulers together.
+    pub(crate) record: Record,
 }
 
 /// Tokens taken, less those given back.
@@ -74,6 +73,12 @@ struct Shared {
     others: f64,
 }
 
+/// A rolling rate is a hard limit, and its tokens come back in every scheduler at once. So each of the
+/// others is assumed to take as much as this one, whatever they have lately.
+fn predicted_ratio(learned: f64, rate: Rate, peers: Peers) -> f64 {
+    if rate.is_rolling { peers.count.into() } else { learned }
+}
+
 #[derive(Default)]
 pub(super) struct Balance {
     /// All the use that is certain.
@@ -82,28 +87,46 @@ pub(super) struct Balance {
 }
 
 impl Balance {
-    pub(super) fn new(known: Buckets) -> Self {
-        Self { known, shared: None }
+    pub(super) fn is_shared(&self) -> bool {
+        self.shared.is_some()
     }
 
-    pub(super) fn configure(&mut self, rates: impl Iterator<Item = (Measure, Rate)>, now: Time) {
-        self.known.configure(rates, now);
-        if let Some(shared) = &mut self.shared {
-            shared.expected.configure(self.known.rates(), now);
-        }
-    }
-
-    pub(super) fn correct(
+    pub(super) fn configure(
         &mut self,
-        taken: Tokens,
-        returned: Tokens,
+        rates: impl Iterator<Item = (Measure, Rate)>,
         peers: Option<Peers>,
         now: Time,
     ) {
-        if let Some(peers) = peers.filter(|_| !self.known.is_empty()) {
-            self.predict(taken, returned, peers, now);
+        let has_inherited = self.known.configure(rates, now);
+        if let Some(shared) = &mut self.shared {
+            shared.expected.configure(self.known.rates(), now);
         }
-        self.known.correct(taken, returned, now);
+        if let Some(peers) = peers.filter(|_| has_inherited) {
+            self.note_gap(peers, now);
+        }
+    }
+
+    /// The others may not know of all the use that is known here.
+    pub(super) fn note_gap(&mut self, peers: Peers, now: Time) {
+        self.shared(peers, now).is_unanswered = true;
+    }
+
+    pub(super) fn correct(&mut self, correction: Correction, peers: Option<Peers>, now: Time) {
+        if let Some(peers) = peers.filter(|_| !self.known.is_empty()) {
+            self.predict(correction, peers, now);
+        }
+        self.known.correct(correction, now);
+    }
+
+    /// Takes in another scheduler's record. It may lower what is known only if it `is_complete`.
+    pub(super) fn merge(&mut self, record: &Record, is_complete: bool, now: Time) {
+        let Record { measure, rate, missing, .. } = *record;
+        let shared = self.shared.as_deref();
+        let unreported = shared.map_or(0.0, |shared| shared.unreported.seconds(measure, rate));
+        let is_complete = is_complete && !shared.is_some_and(|shared| shared.is_unanswered);
+        if is_complete || missing + unreported > self.known.missing(measure, rate, now) {
+            self.known.replace(record, 0.0, unreported, now);
+        }
     }
 
     fn shared(&mut self, peers: Peers, now: Time) -> &mut Shared {
@@ -124,7 +147,7 @@ impl Balance {
     }
 
     #[inline(never)]
-    fn predict(&mut self, taken: Tokens, returned: Tokens, peers: Peers, now: Time) {
+    fn predict(&mut self, Correction { taken, returned, .. }: Correction, peers: Peers, now: Time) {
         let shared = self.shared(peers, now);
         let net = Net {
             requests: taken.requests as f64 - returned.requests as f64,
@@ -136,9 +159,9 @@ impl Balance {
         if taken.requests > 0 {
             shared.lapses_at = now.plus(peers.longest_delay());
         }
-        let factor = 1.0 + shared.ratio.min(peers.count.into());
+        let ratio = shared.ratio.min(peers.count.into());
         shared.expected.set_missing(now, |measure, rate, missing| {
-            missing + factor * net.seconds(measure, rate)
+            missing + (1.0 + predicted_ratio(ratio, rate, peers)) * net.seconds(measure, rate)
         });
     }
 
@@ -164,22 +187,18 @@ impl Balance {
         Some(need * now.since(shared.exchanged_at).as_secs_f64())
     }
 
-    pub(super) fn take_use(&mut self, now: Time) -> Option<RateUse> {
+    pub(super) fn take_use(&mut self, has_gap: bool, now: Time) -> Option<RateUse> {
         let shared = self.shared.as_mut()?;
         let (net, since) = (std::mem::take(&mut shared.unreported), shared.unreported_since.take());
-        let buckets = self.known.missing(now).map(|(measure, rate, missing)| BucketUse {
-            measure,
-            rate,
-            taken: net.seconds(measure, rate),
-            missing,
-        });
-        let has_gap = std::mem::replace(&mut shared.is_unanswered, true);
-        Some(RateUse {
-            has_gap,
-            age: now.since(since.unwrap_or(now)),
-            buckets: buckets.collect(),
-            at: now,
-        })
+        let has_gap = std::mem::replace(&mut shared.is_unanswered, true) || has_gap;
+        let (in_force, mut records) = (self.known.rates().count(), self.known.records(now));
+        let used =
+            |record: Record| BucketUse { taken: net.seconds(record.measure, record.rate), record };
+        let mut buckets: Vec<_> = records.by_ref().take(in_force).map(used).collect();
+        if has_gap {
+            buckets.extend(records.map(|record| BucketUse { taken: 0.0, record }));
+        }
+        Some(RateUse { has_gap, age: now.since(since.unwrap_or(now)), buckets, at: now })
     }
 
     /// Takes in the answer to `take_use`.
@@ -187,20 +206,19 @@ impl Balance {
         let Some(shared) = &mut self.shared else { return };
         shared.is_unanswered = false;
         let find = |measure, rate| {
-            answer.buckets.iter().find(|it| (it.measure, it.rate) == (measure, rate))
+            answer.buckets.iter().find(|it| (it.record.measure, it.record.rate) == (measure, rate))
         };
         let (elapsed, unreported) = (now.since(answer.at).as_secs_f64(), shared.unreported);
         let fade = 0.8_f64.powf(now.since(shared.exchanged_at).div_duration_f64(peers.interval));
         (shared.own, shared.others, shared.exchanged_at) =
             (shared.own * fade, shared.others * fade, now);
-        self.known.set_missing(now, |measure, rate, before| {
-            let Some(bucket) = find(measure, rate) else { return before };
-            let after =
-                (bucket.missing.max(0.0) - elapsed + unreported.seconds(measure, rate)).max(0.0);
-            shared.own += bucket.taken.max(0.0);
-            shared.others += after - before;
-            after
-        });
+        for BucketUse { taken, record } in &answer.buckets {
+            let Record { measure, rate, .. } = *record;
+            let before = self.known.missing(measure, rate, now);
+            self.known.replace(record, elapsed, unreported.seconds(measure, rate), now);
+            shared.own += taken.max(0.0);
+            shared.others += self.known.missing(measure, rate, now) - before;
+        }
         shared.others = shared.others.clamp(0.0, shared.own * f64::from(peers.count));
 
         // Until others have had the time to report a burst that began with ours, the prediction stands.
@@ -208,13 +226,15 @@ impl Balance {
         if !is_early && shared.own > 0.0 {
             shared.ratio = shared.others / shared.own;
         }
-        let mut known = self.known.missing(now);
         shared.expected.set_missing(now, |measure, rate, expected| {
-            let known = known.next().map_or(0.0, |(.., missing)| missing);
+            let known = self.known.missing(measure, rate, now);
             let recent =
                 find(measure, rate).map_or(0.0, |it| it.taken) + unreported.seconds(measure, rate);
-            let most =
-                if is_early { f64::INFINITY } else { known + shared.ratio * recent.max(0.0) };
+            let most = if is_early {
+                f64::INFINITY
+            } else {
+                known + predicted_ratio(shared.ratio, rate, peers) * recent.max(0.0)
+            };
             expected.min(most).max(known)
         });
     }
@@ -236,22 +256,22 @@ mod tests {
             let ready_at =
                 balance.expected_at(1, now).max(balance.known.ready_at(Tokens::default(), 1, now));
             (ready_at <= now)
-                .then(|| balance.correct(Tokens::one(1), Tokens::default(), Some(PEERS), now))
+                .then(|| balance.correct(Correction::take(Tokens::one(1)), Some(PEERS), now))
                 .is_some()
         };
         (0..).take_while(take).count()
     }
 
     fn exchange(balance: &mut Balance, taken_elsewhere: f64, now: Time) {
-        let mut answer = balance.take_use(now).unwrap();
-        answer.buckets[0].missing += taken_elsewhere * 60.0;
+        let mut answer = balance.take_use(false, now).unwrap();
+        answer.buckets[0].record.missing += taken_elsewhere * 60.0;
         balance.learn(&answer, PEERS, now);
     }
 
     /// It has spent its third of a burst of 60, and gets a token a minute.
     fn after_a_burst() -> Balance {
         let mut balance = Balance::default();
-        balance.configure([(Measure::Requests, "60/h".parse().unwrap())].into_iter(), at(0));
+        balance.configure([(Measure::Requests, "60/h".parse().unwrap())].into_iter(), None, at(0));
         assert_eq!(spend(&mut balance, at(0)), 20);
         exchange(&mut balance, 0.0, at(10));
         assert_eq!(spend(&mut balance, at(10)), 0);
@@ -279,24 +299,20 @@ mod tests {
     /// A token takes half a second to come back.
     fn of_cost() -> Balance {
         let mut balance = Balance::default();
-        balance.configure([(Measure::Cost, "120/min".parse().unwrap())].into_iter(), at(0));
+        balance.configure([(Measure::Cost, "120/min".parse().unwrap())].into_iter(), None, at(0));
         balance
     }
 
     fn take(balance: &mut Balance, taken: u64, returned: u64, millis: u64) {
-        balance.correct(
-            Tokens::one(taken),
-            Tokens { requests: 0, cost: returned },
-            Some(PEERS),
-            at(millis),
-        );
+        let (taken, returned) = (Tokens::one(taken), Tokens { requests: 0, cost: returned });
+        balance.correct(Correction { taken, returned, since: at(0) }, Some(PEERS), at(millis));
     }
 
     /// The seconds that the known buckets lack, and the predicted ones.
     fn missing(balance: &mut Balance, millis: u64) -> [f64; 2] {
         let Balance { known, shared } = balance;
         [known, &mut shared.as_mut().unwrap().expected]
-            .map(|buckets| buckets.missing(at(millis)).next().unwrap().2)
+            .map(|buckets| buckets.records(at(millis)).next().unwrap().missing)
     }
 
     #[test]
@@ -307,26 +323,26 @@ mod tests {
         assert_eq!(missing(&mut balance, 1000), [15.0, 45.0]);
         assert_eq!(balance.urgency(false, at(3000)), Some(0.25 * 2.0));
         assert_eq!(balance.urgency(true, at(3000)), Some(1.25 * 2.0));
-        let report = balance.take_use(at(3000)).unwrap();
+        let report = balance.take_use(false, at(3000)).unwrap();
         assert_eq!((report.age.as_secs(), report.has_gap), (2, false));
-        assert_eq!((report.buckets[0].taken, report.buckets[0].missing), (15.0, 13.0));
+        assert_eq!((report.buckets[0].taken, report.buckets[0].record.missing), (15.0, 13.0));
         assert_eq!(balance.urgency(false, at(4000)), Some(3.0));
-        assert!(balance.take_use(at(4000)).unwrap().has_gap);
+        assert!(balance.take_use(false, at(4000)).unwrap().has_gap);
     }
 
     #[test]
     fn an_answer_keeps_what_was_taken_meanwhile_and_teaches_the_others_share() {
         let mut balance = of_cost();
         take(&mut balance, 20, 0, 0);
-        let mut answer = balance.take_use(at(500)).unwrap();
-        answer.buckets[0].missing += 5.0;
+        let mut answer = balance.take_use(false, at(500)).unwrap();
+        answer.buckets[0].record.missing += 5.0;
         take(&mut balance, 8, 0, 750);
         balance.learn(&answer, PEERS, at(750));
         // Others took half as much as was reported from here, so they are expected to go on so.
         let known = 10.0 + 5.0 + 4.0 - 0.75;
         assert_eq!(missing(&mut balance, 750), [known, known + 0.5 * (10.0 + 4.0)]);
 
-        let answer = balance.take_use(at(1250)).unwrap();
+        let answer = balance.take_use(false, at(1250)).unwrap();
         balance.learn(&answer, PEERS, at(1250));
         assert_near(balance.shared.as_ref().unwrap().ratio, 5.0 * 0.64 / (10.0 * 0.64 + 4.0));
     }

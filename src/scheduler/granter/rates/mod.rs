@@ -1,38 +1,39 @@
 //! When a request may start, under the token buckets of its tenant and its partition, and the limit
 //! of an upstream.
 
+mod accounts;
 mod balance;
 mod bucket;
-mod forgotten;
 mod pacer;
+mod window;
 
 use std::time::Duration;
 
+use self::accounts::Accounts;
 use self::balance::Balance;
 pub(crate) use self::balance::{Peers, RateUse};
-pub(crate) use self::bucket::Quota;
-pub(crate) use self::bucket::Tokens;
-use self::forgotten::Forgotten;
+#[cfg(feature = "fleet-no-provider")]
+pub(crate) use self::bucket::Expiring;
+pub(crate) use self::bucket::{Correction, Quota, Record, Tokens};
 use self::pacer::Pacer;
 pub(crate) use self::pacer::Refusal;
 use super::{Blocker, Candidate, Ruling, Stance};
 use crate::name::Name;
 use crate::policy::Limits;
-use crate::rate::{Measure, Rate, RateSet};
+use crate::rate::{Measure, Rate, RateSet, Scarcity};
+use crate::scheduler::BATCH;
 use crate::scheduler::clock::Time;
 use crate::scheduler::ids::{TenantId, TenantKey};
-use crate::scheduler::store::{Seat, SideTable, Tournament};
+use crate::scheduler::requests::Request;
+use crate::scheduler::store::{Cursor, Tournament};
 
 /// An upstream can stop requests for no longer than this.
 pub(crate) const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
-#[derive(Default)]
-struct Account {
-    balance: Balance,
-    /// It is set while the tenant's waiting requests are held back.
-    timer: Option<Seat>,
-    /// The cost of the request that they are held back for.
-    next_cost: u64,
+/// Something about a tenant's rates or, without a name, about the partition's.
+pub(crate) struct Owned<T> {
+    pub(crate) owner: Option<Name>,
+    pub(crate) value: T,
 }
 
 /// Invariants: a tenant has a timer only while it has requests waiting. No timer is before `next_wake`.
@@ -41,11 +42,12 @@ pub(crate) struct Rates {
     is_in_use: bool,
     /// Observe mode takes no tokens for a request that would have waited, so that it runs up no debt.
     observe: bool,
-    accounts: SideTable<Account>,
+    accounts: Accounts,
     timers: Tournament<Time, TenantKey>,
-    forgotten: Forgotten,
     partition: Balance,
     peers: Option<Peers>,
+    /// It is set while every account is being reported again, because the peers' records were lost.
+    restoring: Option<Cursor>,
     /// It is `None` without the setting `adaptive`.
     pacer: Option<Pacer>,
     /// When the partition can afford the request whose turn it is, if it cannot now.
@@ -58,11 +60,11 @@ impl Rates {
         let mut rates = Self {
             is_in_use: false,
             observe: false,
-            accounts: SideTable::default(),
+            accounts: Accounts::new(seed),
             timers: Tournament::default(),
-            forgotten: Forgotten::new(seed),
             partition: Balance::default(),
             peers: None,
+            restoring: None,
             pacer: None,
             held_until: None,
             next_wake: Time::NEVER,
@@ -72,7 +74,8 @@ impl Rates {
     }
 
     pub(crate) fn configure(&mut self, limits: &Limits, now: Time) {
-        self.partition.configure(RateSet::first_of([&limits.rates].into_iter()), now);
+        self.partition.configure(RateSet::first_of([&limits.rates].into_iter()), self.peers, now);
+        self.accounts.capacity = limits.max_tracked_tenants;
         self.observe = limits.observe;
         self.is_in_use |= !self.partition.known.is_empty();
         self.pacer = limits.adaptive.then(|| self.pacer.take().unwrap_or_default());
@@ -167,16 +170,7 @@ impl Rates {
 
     /// Whether a tenant that has been forgotten has used tokens that are not back yet.
     pub(crate) fn remembers(&self, name: &Name) -> bool {
-        self.forgotten.contains(name)
-    }
-
-    fn open(&mut self, id: TenantId, name: &Name) -> &mut Account {
-        self.is_in_use = true;
-        if self.accounts.get(id).is_none() {
-            let balance = Balance::new(self.forgotten.take(name).unwrap_or_default());
-            self.accounts.insert(id, Account { balance, ..Account::default() });
-        }
-        self.accounts.get_mut(id).expect("it was just inserted")
+        self.accounts.contains(name)
     }
 
     pub(crate) fn set_rates(
@@ -188,15 +182,19 @@ impl Rates {
     ) {
         let mut rates = rates.peekable();
         if rates.peek().is_some() || self.accounts.get(id).is_some() || self.remembers(name) {
-            self.open(id, name).balance.configure(rates, now);
+            self.is_in_use = true;
+            self.accounts.open(id, name);
+            self.accounts.update(id, |balance| balance.configure(rates, self.peers, now));
         }
     }
 
-    pub(crate) fn forget(&mut self, id: TenantId, name: &Name, now: Time) {
-        if let Some(account) = self.accounts.take(id) {
-            debug_assert!(account.timer.is_none());
-            self.forgotten.keep(name, account.balance.known, now);
-        }
+    pub(crate) fn forget(&mut self, id: TenantId, now: Time) {
+        self.accounts.close(id, now);
+    }
+
+    /// How many tenants' use has been forgotten for lack of room. The caller resets it.
+    pub(crate) fn dropped(&mut self) -> &mut u64 {
+        &mut self.accounts.dropped
     }
 
     /// When the tenant can afford a request of this cost, after the demand `ahead` of it.
@@ -234,7 +232,7 @@ impl Rates {
         let Some(account) = self.accounts.get_mut(id) else { return false };
         account.next_cost = next_cost.unwrap_or(account.next_cost).max(1);
         let at = if has_waiting {
-            let Account { balance, next_cost, .. } = account;
+            let accounts::Account { balance, next_cost, .. } = account;
             balance
                 .known
                 .ready_at(Tokens::default(), *next_cost, now)
@@ -261,7 +259,9 @@ impl Rates {
     }
 
     pub(crate) fn pause_tenant(&mut self, id: TenantId, name: &Name, end: Time) {
-        self.open(id, name).balance.known.pause_until(end);
+        self.is_in_use = true;
+        self.accounts.open(id, name);
+        self.accounts.update(id, |balance| balance.known.pause_until(end));
     }
 
     #[cfg_attr(not(feature = "http"), expect(dead_code))]
@@ -313,7 +313,7 @@ impl Rates {
     /// Takes the tokens of a request that is given its slot.
     pub(super) fn take(&mut self, &Candidate { tenant, cost, .. }: &Candidate, now: Time) {
         if let Some(id) = tenant.filter(|&id| self.may_charge(id, cost, now)) {
-            self.exchange(id, Tokens::one(cost), Tokens::default(), now);
+            self.exchange(id, Correction::take(Tokens::one(cost)), now);
             if let Some(pacer) = &mut self.pacer {
                 pacer.space(now);
             }
@@ -321,68 +321,148 @@ impl Rates {
     }
 
     /// Gives back the tokens of a request that never ran.
-    pub(crate) fn give_back(&mut self, id: TenantId, cost: u64, now: Time) {
-        self.exchange(id, Tokens::default(), Tokens::one(cost), now);
+    pub(in crate::scheduler) fn give_back(&mut self, request: &Request, now: Time) {
+        let returned = Correction::give_back(Tokens::one(request.cost), request.granted);
+        self.exchange(request.tenant, returned, now);
     }
 
     /// Takes more tokens, which may leave a debt, and gives others back. Returns whether it did.
-    pub(crate) fn correct(
-        &mut self,
-        id: TenantId,
-        taken: Tokens,
-        returned: Tokens,
-        now: Time,
-    ) -> bool {
+    pub(crate) fn correct(&mut self, id: TenantId, correction: Correction, now: Time) -> bool {
         let may_charge = self.may_charge(id, 1, now);
         if may_charge {
-            self.exchange(id, taken, returned, now);
+            self.exchange(id, correction, now);
         }
         may_charge
     }
 
-    fn exchange(&mut self, id: TenantId, taken: Tokens, returned: Tokens, now: Time) {
-        self.partition.correct(taken, returned, self.peers, now);
-        if let Some(account) = self.accounts.get_mut(id) {
-            account.balance.correct(taken, returned, self.peers, now);
-        }
+    fn exchange(&mut self, id: TenantId, correction: Correction, now: Time) {
+        self.partition.correct(correction, self.peers, now);
+        self.accounts.update(id, |balance| balance.correct(correction, self.peers, now));
     }
 
-    pub(crate) fn return_request_to_partition(&mut self, now: Time) {
-        self.partition.correct(Tokens::default(), Tokens::one(0), self.peers, now);
+    pub(in crate::scheduler) fn return_request_to_partition(
+        &mut self,
+        request: &Request,
+        now: Time,
+    ) {
+        self.partition.correct(
+            Correction::give_back(Tokens::one(0), request.granted),
+            self.peers,
+            now,
+        );
     }
 
     /// Gives a request's token back to its tenant alone, since an upstream may have counted it.
-    pub(crate) fn return_request(&mut self, id: TenantId, now: Time) {
-        if let Some(account) = self.accounts.get_mut(id) {
-            account.balance.correct(Tokens::default(), Tokens::one(0), self.peers, now);
+    pub(in crate::scheduler) fn return_request(&mut self, request: &Request, now: Time) {
+        let returned = Correction::give_back(Tokens::one(0), request.granted);
+        self.accounts.update(request.tenant, |balance| balance.correct(returned, self.peers, now));
+    }
+
+    /// What holds back requests like this one.
+    pub(in crate::scheduler) fn scarcity(
+        &self,
+        &Request { tenant, cost, .. }: &Request,
+        now: Time,
+    ) -> Scarcity {
+        if !self.is_in_use {
+            return Scarcity::default();
+        }
+        let paced = || self.held_until.and(self.pace(now)).map(|_| Measure::Requests);
+        Scarcity {
+            tenant: self.accounts.get(tenant).and_then(|it| it.balance.known.scarce(cost, now)),
+            partition: self.partition.known.scarce(cost, now).or_else(paced),
         }
     }
 
-    // Other schedulers that draw on the same buckets. An owner of `None` is the partition.
+    // Other schedulers that draw on the same buckets.
 
     pub(crate) fn set_peers(&mut self, peers: Option<Peers>) {
         self.peers = peers;
     }
 
-    fn balance(&mut self, owner: Option<TenantId>) -> Option<&mut Balance> {
-        owner.map_or(Some(&mut self.partition), |id| Some(&mut self.accounts.get_mut(id)?.balance))
+    /// Runs `action` on an owner's balance, and tells it whether that holds requests back.
+    fn with_balance<R>(
+        &mut self,
+        owner: Option<&Name>,
+        now: Time,
+        action: impl FnOnce(&mut Balance, bool) -> R,
+    ) -> R {
+        match owner {
+            None => action(&mut self.partition, self.held_until.is_some()),
+            Some(name) => self
+                .accounts
+                .update_named(name, now, |it| action(&mut it.balance, it.timer.is_some())),
+        }
     }
 
-    pub(crate) fn urgency(&mut self, owner: Option<TenantId>, now: Time) -> Option<f64> {
-        let is_holding_back = match owner {
-            Some(id) => self.accounts.get(id)?.timer.is_some(),
-            None => self.held_until.is_some(),
-        };
-        self.balance(owner)?.urgency(is_holding_back, now)
+    /// The records of some more tenants, or `None` after the last.
+    pub(crate) fn records(&mut self, cursor: &mut Cursor, now: Time) -> Option<Vec<Owned<Record>>> {
+        let mut records = Vec::new();
+        let has_more = self.accounts.visit(cursor, BATCH, |name, balance| {
+            let owned = |value| Owned { owner: Some(name.clone()), value };
+            records.extend(balance.known.records(now).map(owned));
+        });
+        has_more.then_some(records)
     }
 
-    pub(crate) fn take_use(&mut self, owner: Option<TenantId>, now: Time) -> Option<RateUse> {
-        self.balance(owner)?.take_use(now)
+    pub(crate) fn partition_records(&self, now: Time) -> Vec<Owned<Record>> {
+        self.partition.known.records(now).map(|value| Owned { owner: None, value }).collect()
     }
 
-    pub(crate) fn learn(&mut self, owner: Option<TenantId>, answer: &RateUse, now: Time) {
-        if let (Some(peers), Some(balance)) = (self.peers, self.balance(owner)) {
-            balance.learn(answer, peers, now);
+    /// Takes in a record. One that `is_shared` stands for all that any scheduler has reported.
+    pub(crate) fn merge(&mut self, record: &Owned<Record>, is_shared: bool, now: Time) {
+        let is_complete = is_shared && self.restoring.is_none();
+        self.with_balance(record.owner.as_ref(), now, |it, _| {
+            it.merge(&record.value, is_complete, now)
+        });
+    }
+
+    /// Reports every account again, in the course of the next surveys.
+    pub(crate) fn restore(&mut self, now: Time) {
+        if let Some(peers) = self.peers {
+            self.restoring = Some(Cursor::default());
+            self.partition.note_gap(peers, now);
+        }
+    }
+
+    /// Adds a batch to the accounts that are to be restored. Returns whether there may be more.
+    pub(crate) fn restore_step(&mut self, now: Time) -> bool {
+        let Some((cursor, peers)) = self.restoring.as_mut().zip(self.peers) else { return false };
+        if !self.accounts.visit(cursor, BATCH, |_, balance| balance.note_gap(peers, now)) {
+            self.restoring = None;
+        }
+        self.restoring.is_some()
+    }
+
+    /// How many accounts may need an exchange.
+    pub(crate) fn listed(&self) -> usize {
+        self.accounts.listed()
+    }
+
+    /// The next of those, if it does need one, and how urgently.
+    pub(crate) fn next_listed(&mut self, now: Time) -> Option<(Name, f64)> {
+        let mut found = None;
+        self.accounts.visit_listed(|name, account| {
+            found =
+                account.balance.urgency(account.timer.is_some(), now).map(|it| (name.clone(), it));
+        });
+        found
+    }
+
+    pub(crate) fn take_use(&mut self, owner: Option<Name>, now: Time) -> Option<Owned<RateUse>> {
+        let has_gap = self.restoring.is_some();
+        let value = self.with_balance(owner.as_ref(), now, |balance, is_holding_back| {
+            balance.urgency(is_holding_back, now)?;
+            balance.take_use(has_gap, now)
+        })?;
+        Some(Owned { owner, value })
+    }
+
+    pub(crate) fn learn(&mut self, answer: &Owned<RateUse>, now: Time) {
+        if let Some(peers) = self.peers {
+            self.with_balance(answer.owner.as_ref(), now, |it, _| {
+                it.learn(&answer.value, peers, now)
+            });
         }
     }
 }

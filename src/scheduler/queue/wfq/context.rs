@@ -1,6 +1,7 @@
 //! The time that fair queueing charges for. It passes only while a request waits.
 
 use crate::policy::Charge;
+use crate::rate::Measure;
 
 /// What is needed to price service at one moment. Times are in contended microseconds.
 #[derive(Clone, Copy)]
@@ -15,6 +16,7 @@ pub(crate) struct ChargeContext {
 }
 
 /// What a request is charged as it ends.
+#[derive(Clone, Copy, Default)]
 pub(crate) struct FinalCharge {
     pub(crate) change: Adjustment,
     /// All that it has cost.
@@ -22,6 +24,9 @@ pub(crate) struct FinalCharge {
     pub(crate) rough_work: f32,
     /// The contended microseconds for which it ran.
     pub(crate) held: u64,
+    /// Its final cost, and the work that it has been charged while it ran.
+    pub(crate) cost: u64,
+    pub(crate) paid: u128,
 }
 
 /// A change to what a leaf owes, in work.
@@ -60,7 +65,32 @@ impl ChargeContext {
             }
             (Charge::Cost, cost) => (cost.unwrap_or(0).into(), cost.unwrap_or(0) as i64 as f32),
         };
-        FinalCharge { change, work, rough_work, held }
+        let cost = final_cost.unwrap_or(0);
+        let paid = match self.charge {
+            Charge::SlotTime => slot_time(self.now - started.max(self.era)),
+            Charge::Cost => cost.into(),
+        };
+        FinalCharge { change, work, rough_work, held, cost, paid }
+    }
+
+    /// Where a rate is `scarce`, rivals share its tokens. A request then pays a typical request's price for
+    /// each token, in place of its own, so that debts keep their unit.
+    pub(crate) fn by_tokens(
+        &self,
+        charge: FinalCharge,
+        scarce: Option<Measure>,
+        typical_work: f32,
+    ) -> FinalCharge {
+        let work = match (self.charge, scarce.filter(|_| self.contended && charge.work > 0)) {
+            (_, None) | (Charge::Cost, Some(Measure::Cost)) => return charge,
+            (Charge::Cost, Some(Measure::Requests)) => (typical_work as u128).max(1),
+            (Charge::SlotTime, Some(Measure::Requests)) => self.typical_hold.into(),
+            (Charge::SlotTime, Some(Measure::Cost)) => {
+                u128::from(self.typical_hold) * u128::from(charge.cost)
+            }
+        };
+        let change = Adjustment { charged: work, refunded: charge.paid, ..charge.change };
+        FinalCharge { change, work, ..charge }
     }
 }
 
