@@ -26,6 +26,8 @@
 //! |---|---|
 //! | protect an axum, tonic or hyper server | [`FairAdmissionLayer`], with `.http()` |
 //! | protect any other tower service | [`FairAdmissionLayer`] |
+//! | share a connection pool | [`FairPool`] |
+//! | carry the tenant into tasks, clients and other services | [`Ticket::current`], [`CurrentExtractor`] |
 //! | share other work in the process | [`Admission::acquire`] |
 //! | share a job queue in a database | [`Dispatcher`] |
 //! | set weights, queue limits and timeouts | [`PolicyBuilder`] |
@@ -41,7 +43,8 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `http` (default) | `FairAdmissionLayer::http`, `HeaderExtractor`, `ExtensionExtractor` and `AddressExtractor` |
+//! | `http` (default) | `FairAdmissionLayer::http`, and extractors for headers, extensions, addresses and baggage |
+//! | `reqwest` | `FairMiddleware`, for clients that use reqwest |
 //! | `config` | `Policy::load`, `Admission::reload`, and serde for [`Policy`] |
 //! | `status` | `StatusService`, a live status page |
 //! | `admin` | `AdminService`, which sets overrides over HTTP, and buttons on the status page |
@@ -76,6 +79,7 @@ mod name;
 #[cfg(test)]
 mod near;
 mod policy;
+mod pool;
 mod rate;
 mod rejection;
 mod revision;
@@ -97,16 +101,21 @@ pub use crate::admission::{
     Snapshot, SubtenantSnapshot, TenantSnapshot, Turn,
 };
 pub use crate::episode::{Episode, RouteSnapshot};
+#[cfg(feature = "reqwest")]
+pub use crate::http::FairMiddleware;
 #[cfg(feature = "http")]
 pub use crate::http::{
-    AddressExtractor, ExtensionExtractor, HeaderExtractor, HttpAdmission, HttpAdmissionLayer,
-    HttpResponseFuture, Pushback, Refund, ResponseBody, ResponseKind,
+    AddressExtractor, BaggageExtractor, ExtensionExtractor, HeaderExtractor, HttpAdmission,
+    HttpAdmissionLayer, HttpResponseFuture, Pushback, Refund, ResponseBody, ResponseKind,
 };
-pub use crate::layer::{Extractor, FairAdmission, FairAdmissionLayer, OnResult, ResponseFuture};
+pub use crate::layer::{
+    CurrentExtractor, Extractor, FairAdmission, FairAdmissionLayer, OnResult, ResponseFuture,
+};
 pub use crate::policy::{
     Charge, Fallback, Override, PartitionPolicy, Policy, PolicyBuilder, PolicyError, ProfilePolicy,
     TenantPolicy,
 };
+pub use crate::pool::{FairPool, PoolError, Pooled};
 pub use crate::rate::{ParseRateError, Rate};
 pub use crate::rejection::{Reason, Rejection};
 pub use crate::revision::{CapacityRevision, FeedState};

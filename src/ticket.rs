@@ -1,10 +1,15 @@
 //! What a request says about itself.
 
+use std::any::Any;
 use std::fmt;
 use std::num::NonZeroU64;
 use std::ops::{Index, IndexMut};
+use std::panic::RefUnwindSafe;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
+
+use tokio::time::Instant;
 
 use crate::name::Name;
 use crate::weight::Weight;
@@ -94,6 +99,49 @@ impl<T> IndexMut<Class> for PerClass<T> {
     }
 }
 
+/// When a caller gives up.
+pub(crate) type Deadline = Instant;
+
+/// Where a ticket came from, which only the admission reads. It makes no difference between tickets.
+#[derive(Clone, Default)]
+pub(crate) struct Attachment(Option<Arc<dyn Attached>>);
+
+trait Attached: Send + Sync + RefUnwindSafe {
+    fn into_any(self: Arc<Self>) -> Arc<dyn Any + Send + Sync>;
+}
+
+impl<T: Any + Send + Sync + RefUnwindSafe> Attached for T {
+    fn into_any(self: Arc<Self>) -> Arc<dyn Any + Send + Sync> {
+        self
+    }
+}
+
+impl Attachment {
+    pub(crate) fn new<T: Any + Send + Sync + RefUnwindSafe>(value: Arc<T>) -> Self {
+        Self(Some(value))
+    }
+
+    pub(crate) fn is_some(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub(crate) fn get<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
+        self.0.clone()?.into_any().downcast().ok()
+    }
+}
+
+impl PartialEq for Attachment {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl fmt::Debug for Attachment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}
+
 /// Whose request this is, and how it should be queued.
 ///
 /// A ticket is trusted: fill it from what your authentication established, not from what the
@@ -123,6 +171,8 @@ pub struct Ticket {
     pub(crate) slots: u16,
     pub(crate) weight: Option<Weight>,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) deadline: Option<Deadline>,
+    pub(crate) attachment: Attachment,
     pub(crate) exempt: bool,
     pub(crate) release_at_head: bool,
 }
@@ -145,6 +195,8 @@ impl Ticket {
             slots: 1,
             weight: None,
             timeout: None,
+            deadline: None,
+            attachment: Attachment(None),
             exempt: false,
             release_at_head: false,
         }
@@ -249,13 +301,46 @@ impl Ticket {
         self
     }
 
-    #[cfg(feature = "http")]
+    /// Sets when the caller gives up, unless the ticket has an earlier deadline. It bounds the wait as
+    /// [`timeout`](Self::timeout) does, and also follows the work to pools and other services. Once it has
+    /// passed, the ticket is rejected. The HTTP layer sets it from the request's headers.
+    pub fn deadline(mut self, deadline: Instant) -> Self {
+        self.set_deadline(deadline);
+        self
+    }
+
+    pub(crate) fn set_deadline(&mut self, deadline: Instant) {
+        self.deadline = Some(self.deadline.map_or(deadline, |own| own.min(deadline)));
+    }
+
+    /// The time until its [deadline](Self::deadline), if it has one.
+    pub fn time_left(&self) -> Option<Duration> {
+        self.deadline.map(|deadline| deadline - Instant::now())
+    }
+
     pub(crate) fn shorten_timeout(&mut self, timeout: Duration) {
         self.timeout = Some(self.timeout.map_or(timeout, |own| own.min(timeout)));
     }
 
+    /// The part of it that follows the work.
+    pub(crate) fn identity(&self) -> Self {
+        let Self { class, weight, deadline, .. } = *self;
+        let [subtenant, tier, group] = [&self.subtenant, &self.tier, &self.group].map(Clone::clone);
+        Self {
+            tenant: self.tenant.clone(),
+            subtenant,
+            tier,
+            group,
+            class,
+            weight,
+            deadline,
+            ..Self::new("")
+        }
+    }
+
     /// Lets the request run at once, without a slot or a charge, even after
-    /// [`close`](crate::Admission::close). For health checks and calls back into the same service.
+    /// [`close`](crate::Admission::close). For health checks, and for calls that come back into the same service
+    /// over the network.
     pub fn exempt(mut self) -> Self {
         self.exempt = true;
         self

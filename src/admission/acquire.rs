@@ -3,13 +3,14 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use pin_project_lite::pin_project;
 use tokio::task::coop;
 
 use super::directory::ShardRef;
 use super::permit::Permit;
+use super::provenance::Provenance;
 use super::request::{Phase, RequestHandle};
 use crate::rejection::Rejection;
 use crate::scheduler::Patience;
@@ -61,7 +62,12 @@ pub(crate) struct Pending {
     permit: Permit,
     /// It is boxed, which keeps every future small.
     rejection: Option<Box<Rejection>>,
+    /// It is set while a nested request waits, and `permit` is empty until then.
+    nested: Option<Box<NestedWait>>,
 }
+
+type Outcome = Result<Permit, Box<Rejection>>;
+struct NestedWait(Pin<Box<dyn Future<Output = Outcome> + Send + Sync>>);
 
 impl Pending {
     #[inline]
@@ -73,6 +79,7 @@ impl Pending {
             Ok(request) => Self {
                 permit: Permit::of(RequestHandle::new(partition, request, Phase::Uncollected)),
                 rejection: None,
+                nested: None,
             },
             Err(verdict) => Self::unheld(Some(partition.rejection(verdict, ticket.tenant.clone()))),
         }
@@ -81,12 +88,37 @@ impl Pending {
     /// A request that the scheduler did not take in: it is rejected, or else exempt.
     #[inline]
     pub(super) fn unheld(rejection: Option<Box<Rejection>>) -> Self {
-        Self { permit: Permit::exempt(), rejection }
+        Self { permit: Permit::exempt(), rejection, nested: None }
     }
 
-    #[cfg(feature = "http")]
+    /// Polls `wait` once, so that it takes its place now.
+    pub(super) fn nested(wait: impl Future<Output = Outcome> + Send + Sync + 'static) -> Self {
+        let mut pending =
+            Self { nested: Some(Box::new(NestedWait(Box::pin(wait)))), ..Self::unheld(None) };
+        _ = pending.poll_nested(&mut Context::from_waker(Waker::noop()));
+        pending
+    }
+
+    pub(super) fn made_for(self, ticket: &Ticket, outer: Option<Arc<Provenance>>) -> Self {
+        self.permit.remember(ticket, outer);
+        self
+    }
+
+    #[cold]
+    fn poll_nested(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Some(wait) = &mut self.nested {
+            match ready!(wait.0.as_mut().poll(cx)) {
+                Ok(permit) => self.permit = permit,
+                Err(rejection) => self.rejection = Some(rejection),
+            }
+        }
+        self.nested = None;
+        Poll::Ready(())
+    }
+
     pub(crate) fn is_waiting(&self) -> bool {
-        self.permit.handle.as_ref().is_some_and(|handle| handle.phase == Phase::Uncollected)
+        self.nested.is_some()
+            || self.permit.handle.as_ref().is_some_and(|handle| handle.phase == Phase::Uncollected)
     }
 
     /// Gives up its place, if it still waits. It is woken, and then gets its rejection.
@@ -112,6 +144,7 @@ impl Pending {
                 assert!(self.rejection.is_some(), "future polled after completion")
             }
             Some((Phase::Unanswered, _)) => return Poll::Ready(Ok(&mut self.permit)),
+            None if self.nested.is_some() => ready!(self.poll_nested(cx)),
             _ => {}
         }
         // The outcome is taken first, so that a grant cannot expire while its task yields.

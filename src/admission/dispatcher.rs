@@ -118,7 +118,8 @@ impl Dispatcher {
 
 impl Shared {
     fn mark_ready(&self, ticket: Ticket) -> bool {
-        let ticket = Ticket { exempt: false, ..ticket };
+        let ticket =
+            Ticket { exempt: false, deadline: None, attachment: Default::default(), ..ticket };
         let Some((partition, None)) = self.admission.route(&ticket) else { return false };
         let backlog = self.backlog_in(&partition);
         partition.operate(|state, events| backlog.mark_ready(ticket, &mut state.scheduler, events))

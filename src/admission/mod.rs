@@ -2,12 +2,15 @@
 
 mod acquire;
 mod blocking;
+mod current;
 mod directory;
 mod dispatcher;
 mod feed;
 mod handle;
+mod nested;
 mod partition;
 mod permit;
+mod provenance;
 #[cfg(test)]
 mod races;
 mod registry;
@@ -29,6 +32,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -36,11 +40,14 @@ use tokio::sync::watch;
 pub use self::acquire::Acquire;
 pub(crate) use self::acquire::Pending;
 pub(crate) use self::blocking::Prelude;
+pub(crate) use self::current::{provenance, within};
 use self::directory::{Directory, Found, ShardRef};
 pub use self::dispatcher::Dispatcher;
 use self::feed::{Feed, Watcher};
 pub(crate) use self::handle::{Levels, PartitionHandle};
+use self::nested::Nested;
 pub use self::permit::{Meter, Permit, SlotGuard};
+pub(crate) use self::provenance::Provenance;
 use self::registry::Registry;
 #[cfg(feature = "http")]
 pub(crate) use self::request::Progress;
@@ -176,8 +183,11 @@ impl Admission {
     ///
     /// For its timeout to fire on time, poll it on a tokio runtime that has timers enabled.
     /// It fails with a [`Rejection`] for any [`Reason`] but `Refused` and `Idle`.
-    pub fn acquire(&self, ticket: Ticket) -> Acquire {
-        Acquire::new(self.enter(&ticket))
+    ///
+    /// Inside a request of the same tenant and partition, it borrows that request's slot, so nesting cannot
+    /// deadlock. One call borrows at a time, and further ones queue. Blocks, rates and costs apply as ever.
+    pub fn acquire(&self, mut ticket: Ticket) -> Acquire {
+        Acquire::new(self.enter(&mut ticket))
     }
 
     /// Takes a slot if one is free now.
@@ -190,6 +200,17 @@ impl Admission {
         let Some((partition, refused)) = self.route(&ticket) else { return Ok(Permit::exempt()) };
         if let Some(reason) = refused {
             return Err(*partition.refuse(&ticket, reason));
+        }
+        if ticket.time_left().is_some_and(|left| left.is_zero()) {
+            return Err(*partition.refuse(&ticket, Reason::TimedOut));
+        }
+        if let Some(lender) =
+            provenance(Some(&ticket)).and_then(|it| it.lender(&partition, &ticket))
+        {
+            let nested = Nested { partition: partition.clone(), lender, ticket: ticket.clone() };
+            if let Some(outcome) = nested.try_acquire() {
+                return outcome.map(|mut permit| permit.hand_over()).map_err(|it| *it);
+            }
         }
         if let Some(request) = RequestHandle::start_on_shard(&partition, &ticket) {
             let mut permit = Permit::of(RequestHandle::new(partition, request, Phase::Uncollected));
@@ -223,14 +244,60 @@ impl Admission {
     }
 
     #[inline]
-    pub(crate) fn enter(&self, ticket: &Ticket) -> Pending {
+    pub(crate) fn enter(&self, ticket: &mut Ticket) -> Pending {
         match self.route(ticket) {
+            Some((partition, None))
+                if ticket.deadline.is_some()
+                    || ticket.attachment.is_some()
+                    || current::is_set() =>
+            {
+                self.enter_with_context(partition, ticket)
+            }
             Some((partition, None)) => Pending::enter(partition, ticket),
             Some((partition, Some(reason))) => {
                 Pending::unheld(Some(partition.refuse(ticket, reason)))
             }
-            None => Pending::unheld(None),
+            None => Pending::unheld(None).made_for(ticket, provenance(Some(ticket))),
         }
+    }
+
+    /// As `enter`, for a request that has a deadline or is inside another.
+    #[inline(never)]
+    fn enter_with_context(&self, partition: Arc<ShardRef>, ticket: &mut Ticket) -> Pending {
+        match ticket.time_left() {
+            Some(Duration::ZERO) => {
+                return Pending::unheld(Some(partition.refuse(ticket, Reason::TimedOut)));
+            }
+            Some(left) => ticket.shorten_timeout(left),
+            None => {}
+        }
+        let Some(outer) = provenance(Some(ticket)) else {
+            return Pending::enter(partition, ticket);
+        };
+        let whole = ticket.clone();
+        // A tier is the outer policy's word, and means nothing to a policy without tiers.
+        if ticket.attachment.is_some() && self.shared.directory.table().rules.tiers.is_empty() {
+            ticket.tier = None;
+        }
+        let Some(lender) = outer.lender(&partition, ticket) else {
+            return Pending::enter(partition, ticket).made_for(&whole, Some(outer));
+        };
+        let wait = Nested { partition, lender, ticket: ticket.clone() }.acquire();
+        Pending::nested(async move { Ok(wait.await?.made_for(&whole, Some(outer))) })
+    }
+
+    /// Whether the tenant's cap or a rate would keep it from taking a free slot.
+    pub(crate) fn holds_back(&self, ticket: &Ticket) -> bool {
+        let (partition, _) = self.shared.directory.find(None);
+        partition
+            .operate_beside_loans(|state, _| state.scheduler.readings().holds_back(&ticket.tenant))
+    }
+
+    /// The rejection of work that has ended because its runtime has.
+    pub(crate) fn closed_rejection(&self) -> Rejection {
+        let (partition, _) = self.shared.directory.find(None);
+        partition
+            .unboxed_rejection(Verdict::permanent(Reason::Closed, Class::Default), Name::new(""))
     }
 
     /// The ticket's partition, and any reason to refuse it there. `None` for an exempt ticket.
@@ -393,6 +460,10 @@ impl Admission {
             .operate_beside_loans(|state, _| state.scheduler.readings().quotas(&rejection.tenant))
     }
 
+    pub(crate) fn name(&self) -> Name {
+        self.shared.directory.table().rules.name.clone()
+    }
+
     /// The slots in flight and the requests waiting, in the declared partitions.
     pub(crate) fn demand(&self) -> usize {
         self.shared.directory.table().partitions.iter().map(|it| it.partition.demand()).sum()
@@ -421,8 +492,7 @@ impl Admission {
     /// ```
     pub fn close(&self) {
         self.shared.registry.close();
-        let name = self.shared.directory.table().rules.name.clone();
-        log::closed(&name);
+        log::closed(&self.name());
     }
 
     /// Completes when no request is running or waiting. Call [`close`](Self::close) first, or new
@@ -464,8 +534,7 @@ impl Admission {
 
 impl fmt::Debug for Admission {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = self.shared.directory.table().rules.name.clone();
-        f.debug_struct("Admission").field("name", &name).finish_non_exhaustive()
+        f.debug_struct("Admission").field("name", &self.name()).finish_non_exhaustive()
     }
 }
 

@@ -1,17 +1,20 @@
 //! What a running request holds: the permit, its meter, and guards on its slot.
 
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use tokio::sync::OwnedSemaphorePermit;
+
 use super::blocking::Prelude;
 use super::directory::ShardRef;
+use super::provenance::Provenance;
 use super::request::{Phase, Progress, RequestHandle};
 use crate::adaptive::Ending;
 use crate::rejection::Rejection;
 use crate::scheduler::{Admitted, Events, Outcome, RequestRef, Running, Upstream, Wait};
-use crate::ticket::Class;
+use crate::ticket::{Class, Ticket};
 
 /// The right to run one request. Dropping it frees the slot.
 ///
@@ -33,12 +36,20 @@ use crate::ticket::Class;
 pub struct Permit {
     /// It is `None` for an exempt request, and inside the crate for one that was rejected or has let go.
     pub(super) handle: Option<RequestHandle>,
+    loan: Option<Box<Loan>>,
+    provenance: OnceLock<Arc<Provenance>>,
+}
+
+/// An outer request's slot, while nested work runs on it.
+pub(super) struct Loan {
+    pub(super) _guard: SlotGuard,
+    pub(super) _turn: OwnedSemaphorePermit,
 }
 
 impl Permit {
     #[inline]
     pub(super) fn of(handle: RequestHandle) -> Self {
-        Self { handle: Some(handle) }
+        Self { handle: Some(handle), loan: None, provenance: OnceLock::new() }
     }
 
     /// The permit of a request whose slot has been collected.
@@ -54,7 +65,37 @@ impl Permit {
 
     #[inline]
     pub(super) fn exempt() -> Self {
-        Self { handle: None }
+        Self { handle: None, loan: None, provenance: OnceLock::new() }
+    }
+
+    pub(super) fn on_loan(self, loan: Box<Loan>) -> Self {
+        Self { loan: Some(loan), ..self }
+    }
+
+    /// Keeps its ticket, and the request that it runs inside.
+    pub(super) fn made_for(self, ticket: &Ticket, outer: Option<Arc<Provenance>>) -> Self {
+        self.remember(ticket, outer);
+        self
+    }
+
+    pub(super) fn remember(&self, ticket: &Ticket, outer: Option<Arc<Provenance>>) {
+        self.provenance.get_or_init(|| Provenance::new(ticket, self.handle.as_ref(), outer));
+    }
+
+    /// It is `None` for a request that had no ticket, or has lost its slot without having been asked.
+    pub(super) fn provenance(&self) -> Option<Arc<Provenance>> {
+        if self.provenance.get().is_none() {
+            self.remember(&self.handle.as_ref()?.ticket()?, None);
+        }
+        self.provenance.get().cloned()
+    }
+
+    /// Frees the slot after an answer, and gives what keeps the ticket current for the rest of the response.
+    #[cfg(feature = "http")]
+    pub(crate) fn release_early(&mut self) -> Self {
+        self.provenance();
+        self.finish();
+        self.take()
     }
 
     /// How long the request waited in the queue, to the microsecond. It is zero for one that ran at once.
@@ -154,14 +195,14 @@ impl Permit {
 
     /// Moves it out, to a caller who does the work.
     #[inline]
-    pub(super) fn hand_over(&mut self) -> Self {
+    pub(crate) fn hand_over(&mut self) -> Self {
         self.enter(Phase::Answered);
         self.take()
     }
 
     #[inline]
     pub(crate) fn take(&mut self) -> Self {
-        Self { handle: self.handle.take() }
+        std::mem::replace(self, Self::exempt())
     }
 
     /// Says that the work may be cancelled. From now on, dropping the permit before
@@ -206,6 +247,7 @@ impl Permit {
     pub(crate) fn finish(&mut self) {
         self.enter(Phase::Answered);
         self.handle = None;
+        self.loan = None;
     }
 
     /// Frees the slot after an error. A request that never reached the service is refunded.
@@ -215,6 +257,7 @@ impl Permit {
             self.enter(Phase::Failed);
         }
         self.handle = None;
+        self.loan = None;
     }
 
     #[inline]
@@ -228,7 +271,8 @@ impl Permit {
 /// Reports what a running request costs, without owning its slot.
 ///
 /// The HTTP layer puts one in each request's extensions. Once the cost is final, or the slot is
-/// free, reports do nothing; nor do they for an exempt request.
+/// free, reports do nothing; nor do they for an exempt request, or on `Meter::default()`, which is for
+/// testing a handler without the layer.
 ///
 /// ```
 /// use axum::Extension;
@@ -240,7 +284,7 @@ impl Permit {
 ///     "found"
 /// }
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Meter {
     target: Option<(Weak<ShardRef>, RequestRef)>,
     waited: Wait,
@@ -322,10 +366,7 @@ impl Meter {
     /// # }
     /// ```
     pub fn guard(&self) -> Option<SlotGuard> {
-        let (partition, request) = self.target.as_ref()?;
-        let (partition, request) = (partition.upgrade()?, *request);
-        let held = partition.report(request, |mut request, _| request.add_guard())?;
-        held.then(|| SlotGuard { _handle: RequestHandle::new(partition, request, Phase::Guarded) })
+        SlotGuard::of(self.target.as_ref()?)
     }
 
     fn report(&self, report: impl FnOnce(Running, &mut Events)) {
@@ -340,6 +381,14 @@ impl Meter {
 #[must_use = "dropping the guard lets the slot go"]
 pub struct SlotGuard {
     _handle: RequestHandle,
+}
+
+impl SlotGuard {
+    pub(super) fn of((partition, request): &(Weak<ShardRef>, RequestRef)) -> Option<Self> {
+        let (partition, request) = (partition.upgrade()?, *request);
+        let held = partition.report(request, |mut request, _| request.add_guard())?;
+        held.then(|| SlotGuard { _handle: RequestHandle::new(partition, request, Phase::Guarded) })
+    }
 }
 
 impl fmt::Debug for Permit {

@@ -116,6 +116,12 @@ impl RequestHandle {
         is_running
     }
 
+    /// What is kept of its ticket, unless it has lost its slot.
+    pub(super) fn ticket(&self) -> Option<Ticket> {
+        let on_shard = self.partition.shard.ticket(self.request);
+        on_shard.or_else(|| self.partition.report(self.request, |request, _| request.ticket())?)
+    }
+
     /// Lets go with a final cost.
     pub(super) fn settle(mut self, cost: u64) {
         self.phase = Phase::Gone;

@@ -65,6 +65,10 @@ impl ShardLock {
         request.shard().and_then(|_| self.operate(|shard| shard.collect(request)))
     }
 
+    pub(super) fn ticket(&self, request: RequestRef) -> Option<Ticket> {
+        request.shard().and_then(|_| self.local.lock().shard.running_ticket(request))
+    }
+
     pub(super) fn advance(&self, request: RequestRef, step: Step, is_answered: bool) -> bool {
         request
             .shard()

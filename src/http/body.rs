@@ -11,15 +11,14 @@ use pin_project_lite::pin_project;
 use tower::BoxError;
 
 use super::ResponseKind;
-use super::pushback::report_pushback;
-use crate::admission::{Permit, Progress};
-use crate::scheduler::Upstream;
+use super::pushback::{Pausing, report_pushback};
+use crate::admission::{Permit, Progress, within};
 
 /// What a gRPC status in the trailers is read for.
 #[derive(Clone, Copy, Default)]
 pub(super) struct TrailerUse {
     pub(super) classifies: bool,
-    pub(super) pushback: Option<Upstream>,
+    pub(super) pushback: Option<Pausing>,
 }
 
 pin_project! {
@@ -73,7 +72,10 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
         let mut kind = self.project().kind;
         match kind.as_mut().project() {
             KindProjection::Inner { mut body, permit, has_waker, trailer_use } => {
-                let poll = body.as_mut().poll_frame(cx);
+                let poll = match permit {
+                    Some(permit) => within(permit, || body.as_mut().poll_frame(cx)),
+                    None => body.as_mut().poll_frame(cx),
+                };
                 // A consumer need not poll again after trailers, or once `is_end_stream` is true.
                 let goes_on = matches!(&poll, Poll::Ready(Some(Ok(frame))) if frame.is_data())
                     && !body.is_end_stream();

@@ -16,8 +16,9 @@ use super::body::TrailerUse;
 use super::layer::Options;
 use super::protocol::{Caller, Protocol};
 use super::pushback::report_pushback;
-use super::respond::respond;
+use super::respond::{RejectedInside, respond};
 use super::{Refund, ResponseBody, ResponseKind, deadline};
+use crate::adaptive::Ending;
 use crate::admission::{Admission, Progress, Upload};
 use crate::layer::{Call, Failure, OnResult, Served};
 use crate::rejection::Rejection;
@@ -83,7 +84,16 @@ where
         *this.upload = None;
         Poll::Ready(match result {
             Ok(Served { mut response, permit }) => {
-                let pushback = options.and_then(|options| options.pushback);
+                if let Some(RejectedInside(rejection)) = response.extensions_mut().remove() {
+                    permit.classify(Ending::Void, false);
+                    permit.finish();
+                    return Poll::Ready(Ok(reject(
+                        rejection,
+                        std::mem::take(this.caller),
+                        options,
+                    )));
+                }
+                let pushback = options.and_then(Options::pushback);
                 if let Some(scope) = pushback {
                     report_pushback(permit, scope, response.status(), response.headers());
                 }
@@ -101,13 +111,14 @@ where
                     classifies: this.caller.protocol.is_grpc() && rule.is_none(),
                     pushback,
                 };
-                let keep_slot = !*this.release_at_head && !response.body().is_end_stream();
-                let permit = if keep_slot {
-                    permit.advance(Progress::Head);
-                    Some(permit.take())
-                } else {
+                let permit = if response.body().is_end_stream() {
                     permit.finish();
                     None
+                } else if *this.release_at_head {
+                    Some(permit.release_early())
+                } else {
+                    permit.advance(Progress::Head);
+                    Some(permit.take())
                 };
                 Ok(response.map(|body| ResponseBody::inner(body, permit, trailers)))
             }

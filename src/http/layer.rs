@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, Response, StatusCode};
 use tower_layer::Layer;
 
+use super::pushback::Pausing;
 use super::quota::{self, WriteQuotas};
 use super::{HttpAdmission, ResponseKind};
 use crate::admission::{Admission, Meter};
@@ -74,8 +75,18 @@ pub(super) struct Options {
     pub(super) responder: Option<Arc<Responder>>,
     pub(super) server_timing: bool,
     pub(super) pushback: Option<Upstream>,
+    pub(super) propagates: bool,
     /// The admission is there to look up the rates of a rejected request's tenant.
     pub(super) quotas: Option<(Admission, Vec<WriteQuotas>)>,
+}
+
+impl Options {
+    pub(super) fn pushback(&self) -> Option<Pausing> {
+        match self.pushback {
+            None | Some(Upstream::Shared) if self.propagates => Some(Pausing::ByStatus),
+            upstream => upstream.map(Pausing::Always),
+        }
+    }
 }
 
 impl<E> HttpAdmissionLayer<E> {
@@ -190,6 +201,29 @@ impl<E, H> HttpAdmissionLayer<E, H> {
     /// As [`follow_pushback`](Self::follow_pushback), but reports to [`Meter::tenant_rate_limited`].
     pub fn follow_pushback_per_tenant(mut self) -> Self {
         self.options().pushback = Some(Upstream::PerTenant);
+        self
+    }
+
+    /// For a layer around a client of your own services. It tells the next service who the call is for, in the
+    /// header `baggage`, which a [`BaggageExtractor`](crate::BaggageExtractor) reads there. The time left goes in
+    /// `grpc-timeout`, `connect-timeout-ms` or `x-envoy-expected-rq-timeout-ms`.
+    ///
+    /// Members of that header that start with `admission.` are replaced, so a forged one goes no further.
+    /// Others are kept, up to 8,192 bytes in all.
+    ///
+    /// It also follows pushback. A service that knows the tenant refuses by tenant, so a 429 pauses only that
+    /// tenant, as does a request that timed out in this crate's queue there. Any other 503 pauses all.
+    ///
+    /// ```
+    /// use tower_fair_admission::{Admission, CurrentExtractor, FairAdmissionLayer};
+    ///
+    /// # fn client(channel: tonic::transport::Channel) {
+    /// let layer = FairAdmissionLayer::new(Admission::auto(), CurrentExtractor::new()).http().propagate();
+    /// let channel = tower::ServiceBuilder::new().layer(layer).service(channel);
+    /// # }
+    /// ```
+    pub fn propagate(mut self) -> Self {
+        self.options().propagates = true;
         self
     }
 

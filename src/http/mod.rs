@@ -1,6 +1,7 @@
 //! The layer for axum, tonic and hyper, where a rejection is a response.
 
 mod address;
+mod baggage;
 mod body;
 mod classify;
 mod deadline;
@@ -10,17 +11,22 @@ mod layer;
 mod protocol;
 mod pushback;
 mod quota;
+#[cfg(feature = "reqwest")]
+mod reqwest;
 mod respond;
 mod service;
 mod wait;
 
 pub use self::address::AddressExtractor;
+pub use self::baggage::BaggageExtractor;
 pub use self::body::ResponseBody;
 pub use self::classify::ResponseKind;
 pub use self::extract::{ExtensionExtractor, HeaderExtractor};
 pub use self::future::HttpResponseFuture;
 pub use self::layer::{HttpAdmissionLayer, Refund};
 pub use self::pushback::Pushback;
+#[cfg(feature = "reqwest")]
+pub use self::reqwest::FairMiddleware;
 #[cfg(feature = "llm")]
 pub(crate) use self::service::BodyIsRead;
 pub use self::service::HttpAdmission;

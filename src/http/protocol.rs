@@ -30,9 +30,9 @@ pub(super) struct Caller {
 }
 
 impl Caller {
-    /// Also returns the client's timeout. One pass over the headers costs less than a look-up for each.
+    /// One pass over the headers costs less than a look-up for each.
     #[inline]
-    pub(super) fn of(uri: &Uri, headers: &HeaderMap) -> (Self, Option<Duration>) {
+    pub(super) fn of(uri: &Uri, headers: &HeaderMap) -> Self {
         let is_connect_get = |query: &str| query.split('&').any(|pair| pair == "connect=v1");
         let mut is_connect = uri.query().is_some_and(is_connect_get);
         let (mut by_type, mut grpc_timeout, mut timeout) = (None, None, None::<Duration>);
@@ -54,7 +54,7 @@ impl Caller {
             timeout = timeout.into_iter().chain(grpc_timeout).min();
         }
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        (Self { protocol, deadline }, timeout)
+        Self { protocol, deadline }
     }
 }
 
@@ -73,6 +73,15 @@ impl Protocol {
         // A client that asked for `+json` takes any other subtype in the answer for an error.
         let has_subtype = given.get(known.len()) == Some(&b'+');
         Some(Self::Grpc(if has_subtype { header.clone() } else { HeaderValue::from_static(known) }))
+    }
+
+    /// The header in which it states a timeout.
+    pub(super) fn timeout_header(&self) -> &'static str {
+        match self {
+            Self::Http => deadline::ENVOY,
+            Self::Grpc(_) => deadline::GRPC,
+            Self::Connect | Self::ConnectStream(_) => deadline::CONNECT,
+        }
     }
 
     pub(super) fn is_grpc(&self) -> bool {

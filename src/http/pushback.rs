@@ -4,14 +4,16 @@ use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};
 
+use super::respond::REASON;
 use super::wait::StatedWait;
 use crate::admission::Permit;
+use crate::rejection::Reason;
 use crate::scheduler::Upstream;
 
 /// An upstream's refusal of a request for its rate.
 ///
 /// [`follow_pushback`](crate::HttpAdmissionLayer::follow_pushback) reads these for you. For a client
-/// with a response type of its own, such as reqwest's, use this in
+/// with a response type of its own, use this in
 /// [`on_result`](crate::FairAdmissionLayer::on_result):
 ///
 /// ```
@@ -51,13 +53,36 @@ impl Pushback {
     }
 }
 
+/// Who an upstream's pushback is for.
+#[derive(Clone, Copy)]
+pub(super) enum Pausing {
+    Always(Upstream),
+    /// The upstream knows the tenant, and its answer says whether it concerns all.
+    ByStatus,
+}
+
 pub(super) fn report_pushback(
     permit: &Permit,
-    upstream: Upstream,
+    pausing: Pausing,
     status: StatusCode,
     headers: &HeaderMap,
 ) {
-    if let Some(pushback) = Pushback::of(status, headers) {
-        permit.meter().report_refusal(upstream, pushback.delay);
-    }
+    let Some(pushback) = Pushback::of(status, headers) else { return };
+    let has = |name, value: &str| headers.get(name).is_some_and(|it| it == value);
+    let upstream = match pausing {
+        Pausing::Always(upstream) => upstream,
+        Pausing::ByStatus if status.is_client_error() || has("grpc-status", "8") => {
+            Upstream::PerTenant
+        }
+        // One tenant's backlog has outlasted the upstream's queue timeout.
+        Pausing::ByStatus
+            if [REASON, "grpc-message"]
+                .into_iter()
+                .any(|it| has(it, Reason::TimedOut.as_str())) =>
+        {
+            Upstream::PerTenant
+        }
+        Pausing::ByStatus => Upstream::Shared,
+    };
+    permit.meter().report_refusal(upstream, pushback.delay);
 }

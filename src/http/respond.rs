@@ -4,12 +4,15 @@
 
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderValue, Response, StatusCode};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use tokio::time::Instant;
 
 use super::protocol::{Caller, Protocol};
+use crate::pool::PoolError;
 use crate::rejection::{Reason, Rejection};
 
+/// The response header that has the reason, as `grpc-message` does under gRPC.
+pub(super) const REASON: &str = "admission-rejection";
 /// The flag of the message that ends a Connect stream.
 const END_OF_STREAM: u8 = 2;
 
@@ -89,8 +92,51 @@ pub(super) fn respond(
     };
     (*response.status_mut(), *response.body_mut()) = (status, body.into());
     response.headers_mut().insert(CONTENT_TYPE, content_type);
+    response.headers_mut().insert(REASON, HeaderValue::from_static(reason.as_str()));
     if reason.is_retryable() {
         response.headers_mut().insert(RETRY_AFTER, millis.div_ceil(1000).into());
     }
     response
+}
+
+/// A response extension that asks the layer outside to answer as it would for a rejection of its own.
+#[derive(Clone)]
+pub(super) struct RejectedInside(pub(super) Rejection);
+
+impl Rejection {
+    /// The response that the HTTP layer gives for this rejection, for a handler to return. A layer outside
+    /// the handler applies its [`on_rejection`](super::HttpAdmissionLayer::on_rejection) and other options to it.
+    /// Needs the `http` feature.
+    pub fn to_response<B: From<Bytes>>(&self) -> Response<B> {
+        let mut response = respond(self, Caller::default()).map(B::from);
+        response.extensions_mut().insert(RejectedInside(self.clone()));
+        response
+    }
+
+    /// The status that the HTTP layer gives a gRPC call for this rejection. Needs the `http` feature.
+    ///
+    /// ```
+    /// # fn status(rejection: tower_fair_admission::Rejection) -> Option<tonic::Status> {
+    /// tonic::Status::from_header_map(&rejection.to_grpc_headers())
+    /// # }
+    /// ```
+    pub fn to_grpc_headers(&self) -> HeaderMap {
+        let protocol = Protocol::Grpc(HeaderValue::from_static("application/grpc"));
+        let mut headers = respond(self, Caller { protocol, deadline: None }).into_parts().0.headers;
+        headers.remove(CONTENT_TYPE);
+        headers
+    }
+}
+
+impl<E> PoolError<E> {
+    /// The [rejection's response](Rejection::to_response), or an empty 500 for the pool's own error.
+    /// Needs the `http` feature.
+    pub fn to_response<B: From<Bytes>>(&self) -> Response<B> {
+        if let Self::Rejected(rejection) = self {
+            return rejection.to_response();
+        }
+        let mut response = Response::new(Bytes::new().into());
+        *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
+        response
+    }
 }

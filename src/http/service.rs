@@ -10,7 +10,7 @@ use tower::Service;
 use tower::load::Load;
 
 use super::protocol::Caller;
-use super::{HttpAdmissionLayer, HttpResponseFuture, ResponseBody};
+use super::{HttpAdmissionLayer, HttpResponseFuture, ResponseBody, baggage, deadline};
 use crate::admission::{Admission, Upload};
 use crate::layer::{Call, Extractor, OnResult, inner_accessors};
 use crate::route::Target;
@@ -44,9 +44,16 @@ where
             request.headers_mut().remove(marker);
         }
         let mut ticket = layer.extractor.extract(&request);
-        let (caller, timeout) = Caller::of(request.uri(), request.headers());
-        if let Some((ticket, timeout)) = ticket.as_mut().zip(timeout) {
-            ticket.shorten_timeout(timeout);
+        let mut caller = Caller::of(request.uri(), request.headers());
+        if let Some(ticket) = &mut ticket {
+            caller.deadline.into_iter().for_each(|deadline| ticket.set_deadline(deadline));
+            caller.deadline = ticket.deadline;
+        }
+        if options.as_ref().is_some_and(|options| options.propagates) {
+            baggage::write(request.headers_mut(), ticket.as_ref());
+            if let Some(left) = ticket.as_ref().and_then(|ticket| ticket.time_left()) {
+                deadline::write(request.headers_mut(), caller.protocol.timeout_header(), left);
+            }
         }
         if let Some(ticket) =
             ticket.as_mut().filter(|ticket| ticket.route.is_none() && !ticket.exempt)
@@ -62,7 +69,7 @@ where
         // The size of a gRPC call is never stated, and nearly always small.
         let is_multiplexed = request.version() == Version::HTTP_2 && !caller.protocol.is_grpc();
         let upload = is_multiplexed.then(|| upload(&request, &layer.admission)).flatten();
-        let call = Call::new(layer, ticket.as_ref(), self.inner.clone(), request);
+        let call = Call::new(layer, ticket.as_mut(), self.inner.clone(), request);
         HttpResponseFuture::new(call, options.clone(), caller, upload, release_at_head)
     }
 }

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use tower::Service;
 
 use super::{FairAdmissionLayer, OnResult};
-use crate::admission::{Pending, Permit, Prelude};
+use crate::admission::{Pending, Permit, Prelude, within};
 use crate::rejection::Rejection;
 use crate::telemetry::span;
 use crate::ticket::Ticket;
@@ -50,7 +50,7 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
     #[inline]
     pub(crate) fn new<E>(
         layer: &FairAdmissionLayer<E, H>,
-        ticket: Option<&Ticket>,
+        ticket: Option<&mut Ticket>,
         service: S,
         request: Request,
     ) -> Self
@@ -131,13 +131,13 @@ impl<S: Service<Request>, Request, H> Call<S, Request, H> {
                 permit.expect_progress();
                 prepare(&mut request, permit);
                 called_at = (prelude != Prelude::Nothing).then(Instant::now);
-                let future = service.call(request);
+                let future = within(permit, || service.call(request));
                 this.inner.set(Inner::Called { future });
             }
             let InnerProjection::Called { future } = this.inner.as_mut().project() else {
                 panic!("{COMPLETED}")
             };
-            let poll = future.poll(cx);
+            let poll = within(permit, || future.poll(cx));
             if let Some(start) = called_at {
                 permit.report_first_poll(start.elapsed());
             }

@@ -42,3 +42,24 @@ where
         self(request).into()
     }
 }
+
+/// Uses the [current](Ticket::current) ticket, for a layer around an outgoing client. Calls without one count
+/// as one tenant of their own.
+///
+/// A `Buffer` calls its service from another task, so put one inside the layer and not outside.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct CurrentExtractor;
+
+impl CurrentExtractor {
+    /// The extractor.
+    pub fn new() -> Self {
+        Self
+    }
+}
+
+impl<Request> Extractor<Request> for CurrentExtractor {
+    fn extract(&self, _: &Request) -> Option<Ticket> {
+        Some(Ticket::current_or_default())
+    }
+}

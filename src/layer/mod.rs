@@ -14,7 +14,7 @@ use tower_layer::Layer;
 pub(crate) use self::accessors::inner_accessors;
 #[cfg(feature = "http")]
 pub(crate) use self::call::{Call, Failure, Served};
-pub use self::extract::Extractor;
+pub use self::extract::{CurrentExtractor, Extractor};
 pub use self::future::ResponseFuture;
 pub use self::hook::OnResult;
 pub use self::service::FairAdmission;

@@ -34,8 +34,8 @@ where
 
     #[inline]
     fn call(&mut self, request: Request) -> Self::Future {
-        let ticket = self.layer.extractor.extract(&request);
-        ResponseFuture::new(Call::new(&self.layer, ticket.as_ref(), self.inner.clone(), request))
+        let mut ticket = self.layer.extractor.extract(&request);
+        ResponseFuture::new(Call::new(&self.layer, ticket.as_mut(), self.inner.clone(), request))
     }
 }
 

@@ -81,6 +81,21 @@ impl Policy {
         PolicyBuilder { settings: PartitionPolicy::auto().settings, ..PolicyBuilder::default() }
     }
 
+    /// The preset of a [`FairPool`](crate::FairPool) of `size` connections, with the name `pool`.
+    ///
+    /// One request may ask for hundreds of connections at once. A sixteenth of the pool, rounded up, is
+    /// [headroom](PolicyBuilder::headroom) for tenants that hold none. From a size of 8, one more is reserved for
+    /// [`System`](crate::Class::System), which a request that holds a connection may use for its second.
+    pub fn pool(size: usize) -> PolicyBuilder {
+        Self::builder()
+            .name("pool")
+            .capacity(size.max(1))
+            .queue_budget(16_384)
+            .max_queued_requests_per_tenant(usize::MAX)
+            .headroom(if size > 1 { size.div_ceil(16) } else { 0 })
+            .reserved_slots(crate::Class::System, usize::from(size >= 8))
+    }
+
     /// The [fallback](PartitionPolicy::fallback) of a partition, or `None` if the policy does not declare
     /// it. With this, a new policy can be checked before it is put in force.
     pub fn fallback(&self, partition: impl AsRef<str>) -> Option<Fallback> {

@@ -224,7 +224,7 @@ impl Ledger {
     fn insert(&mut self, arrival: &Arrival, tenant: TenantId, deadline: Time) -> RequestRef {
         let Arrival { ticket, lane, route, hash, .. } = *arrival;
         self.routes.retain(route);
-        self.requests.insert(NewRequest {
+        let request = self.requests.insert(NewRequest {
             tenant,
             lane,
             route,
@@ -233,7 +233,9 @@ impl Ledger {
             slots: ticket.slots,
             arrival: self.clock.stamp_arrival(),
             deadline,
-        })
+        });
+        self.requests.keep_details(request.id, ticket);
+        request
     }
 
     fn add_entry(&mut self, id: RequestId, arrival: &Arrival, load: u64) -> EntryId {
@@ -258,12 +260,14 @@ impl Ledger {
         let (cost, now) = (arrival.ticket.cost, self.clock.now());
         let request =
             self.insert(arrival, tenant, now.plus(self.timeout(arrival).max(COLLECTION_GRACE)));
-        let (rate, preemptible) =
-            (self.slot_time_rate(cost, grant.slots), self.limits().preemption.is_some());
+        // A request on a borrowed slot has none to give up, and its lender pays for the time.
+        let preemptible = self.limits().preemption.is_some() && grant.slots > 0;
+        let rate = self.slot_time_rate(cost, grant.slots);
+        let load = if self.config.charge() == Charge::Cost { cost } else { rate };
         self.requests.grant(request.id, grant, preemptible, now);
         self.tenants.start(tenant, grant.slots, rate, &self.clock);
         self.routes.start(arrival.route, grant.slots);
-        let entry = self.add_entry(request.id, arrival, rate.max(cost));
+        let entry = self.add_entry(request.id, arrival, load);
         self.queue.start(entry, self.exposure(preemptible));
         let labels = self.labels(&arrival.config, arrival.lane);
         out.push(Kind::Dispatched { from: Held::Nothing, pick: Pick::Ordinary }, labels);
@@ -347,7 +351,7 @@ impl Ledger {
         out: &mut Events,
     ) {
         let Request { tenant, route, cost, slots, entry, .. } = self.requests[id];
-        if slots > 1 {
+        if slots != 1 {
             out.push_widened(1 - i32::from(slots), self.labels_of(id));
         }
         self.tenants.finish(tenant, slots, self.slot_time_rate(cost, slots), &self.clock);

@@ -7,6 +7,7 @@
 //! and the [`Granter`] says whether a request may start. Each event updates those, and then one loop
 //! grants slots until nothing more can start.
 
+mod borrowing;
 mod chores;
 mod clock;
 mod config;
@@ -36,6 +37,7 @@ mod turns;
 
 use std::sync::Arc;
 
+pub(crate) use self::borrowing::Borrowing;
 pub(crate) use self::chores::Chore;
 pub(crate) use self::clock::{Time, Wait};
 pub(crate) use self::config::Throttle;

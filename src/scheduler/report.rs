@@ -152,6 +152,14 @@ impl Readings<'_> {
         (at > now).then(|| at.since(now))
     }
 
+    /// Whether the tenant's cap or a rate would keep it from taking a free slot.
+    pub(crate) fn holds_back(&self, tenant: &Name) -> bool {
+        let tenants = &self.0.ledger.tenants;
+        let is_capped =
+            |it: &Tenant| Tenant::holding(Some(it), it.config.max_in_flight).is_capped();
+        tenants.get(tenant).is_some_and(|id| is_capped(&tenants[id]))
+    }
+
     /// The requests a second that the partition has learned to keep to.
     pub(crate) fn learned_rate(&self) -> Option<f64> {
         self.0.granter.rates.pace(self.0.now())

@@ -8,6 +8,7 @@ use super::granter::{Correction, LONGEST_PAUSE, Tokens, UpstreamRefusal};
 use super::ids::RequestId;
 use super::requests::{CostChange, Holder, Outcome, Stage};
 use crate::adaptive::Ending;
+use crate::ticket::Ticket;
 
 /// Whose requests an upstream has a limit for.
 #[derive(Clone, Copy, PartialEq)]
@@ -25,6 +26,14 @@ pub(crate) struct Running<'a> {
 impl<'a> Running<'a> {
     pub(super) fn new(scheduler: &'a mut Scheduler, id: RequestId) -> Self {
         Self { scheduler, id }
+    }
+
+    /// Who it is for, unless it has lost its slot.
+    pub(crate) fn ticket(&self) -> Option<Ticket> {
+        let ledger = &self.scheduler.ledger;
+        let request = Some(&ledger.requests[self.id]).filter(|request| request.has_slot())?;
+        let ticket = ledger.requests.details(self.id).class(request.lane.class());
+        Some(Ticket { tenant: ledger.tenants[request.tenant].name.clone(), ..ticket })
     }
 
     pub(crate) fn is_timed(&self) -> bool {

@@ -17,7 +17,7 @@ use super::routes::{RouteId, route_key};
 use super::stats::Usage;
 use crate::name::Name;
 use crate::policy::Charge;
-use crate::ticket::{Class, MAX_COST, Ticket};
+use crate::ticket::{Class, Deadline, MAX_COST, Ticket};
 use crate::weight::Weight;
 
 /// Threads beyond this many share shards.
@@ -102,6 +102,7 @@ pub(super) struct Lent {
     pub(super) started: Time,
     cost: u64,
     timeout: Option<Duration>,
+    deadline: Option<Deadline>,
     subtenant: Option<Name>,
 }
 
@@ -308,7 +309,7 @@ impl Shard {
         (lent.serial, lent.account, lent.route, lent.step) =
             (serial, account as u16, route, Step::Granted);
         (lent.is_answered, lent.is_timed, lent.started) = (false, is_timed, started);
-        (lent.cost, lent.timeout) = (ticket.cost, ticket.timeout);
+        (lent.cost, lent.timeout, lent.deadline) = (ticket.cost, ticket.timeout, ticket.deadline);
         if lent.subtenant.is_some() || ticket.subtenant.is_some() {
             lent.subtenant = ticket.subtenant.clone();
         }
@@ -393,9 +394,21 @@ impl Shard {
         self.slots -= 1;
     }
 
+    /// The request's ticket, with the class that it runs in.
+    pub(crate) fn running_ticket(&mut self, request: RequestRef) -> Option<Ticket> {
+        let lent = self.get(request)?.clone();
+        Some(self.ticket(&lent).class(self.accounts[usize::from(lent.account)].labels.class))
+    }
+
     /// A ticket that the policy treats as it did the request's.
     pub(super) fn ticket(&self, lent: &Lent) -> Ticket {
         let (cost, timeout, subtenant) = (lent.cost, lent.timeout, lent.subtenant.clone());
-        Ticket { cost, timeout, subtenant, ..self.accounts[usize::from(lent.account)].ticket() }
+        Ticket {
+            cost,
+            timeout,
+            subtenant,
+            deadline: lent.deadline,
+            ..self.accounts[usize::from(lent.account)].ticket()
+        }
     }
 }

@@ -43,6 +43,8 @@ pub(super) struct Tenant {
     pub(super) standing: u32,
     /// In slots.
     pub(super) in_flight: u32,
+    /// Its requests that run on borrowed slots.
+    borrowers: u32,
     /// How many accounts it has on shards, and the slots of its cap that those have been lent.
     pub(super) accounts: u16,
     pub(super) lent: u32,
@@ -57,7 +59,7 @@ pub(super) struct Tenant {
 
 impl Tenant {
     pub(super) fn is_idle(&self) -> bool {
-        self.queued == 0 && self.in_flight == 0 && self.accounts == 0
+        self.queued == 0 && self.in_flight == 0 && self.borrowers == 0 && self.accounts == 0
     }
 
     pub(super) fn places(&self) -> u32 {
@@ -171,6 +173,7 @@ impl Tenants {
             queued: 0,
             standing: 0,
             in_flight: 0,
+            borrowers: 0,
             accounts: 0,
             lent: 0,
             kept: 0,
@@ -287,6 +290,7 @@ impl Tenants {
     pub(super) fn start(&mut self, id: TenantId, width: u16, load: u64, clock: &Clock) {
         self.update(id, clock, |tenant| {
             tenant.in_flight += u32::from(width);
+            tenant.borrowers += u32::from(width == 0);
             tenant.usage.add_load(load);
         });
     }
@@ -294,6 +298,7 @@ impl Tenants {
     pub(super) fn finish(&mut self, id: TenantId, width: u16, load: u64, clock: &Clock) {
         self.update(id, clock, |tenant| {
             tenant.in_flight -= u32::from(width);
+            tenant.borrowers -= u32::from(width == 0);
             tenant.usage.remove_load(load);
         });
     }

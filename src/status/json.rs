@@ -3,19 +3,31 @@
 use serde_json::{Map, Value, json};
 
 use crate::admission::{
-    OverrideSnapshot, PartitionSnapshot, Snapshot, SubtenantSnapshot, TenantSnapshot,
+    Admission, OverrideSnapshot, PartitionSnapshot, Snapshot, SubtenantSnapshot, TenantSnapshot,
 };
 use crate::episode::{Episode, RouteSnapshot};
 use crate::name::Name;
 use crate::revision::FeedState;
 use crate::ticket::Class;
 
-pub(super) fn snapshot(snapshot: &Snapshot, admin_path: Option<&str>) -> String {
+pub(super) fn snapshot(
+    snapshot: &Snapshot,
+    included: &[Admission],
+    admin_path: Option<&str>,
+) -> String {
+    let mut partitions = Vec::from_iter(snapshot.partitions().iter().map(partition));
+    for admission in included {
+        partitions.extend(admission.snapshot().partitions().iter().map(|it| {
+            let mut entry = partition(it);
+            entry["name"] = format!("{}/{}", admission.name().as_str(), it.name()).into();
+            entry
+        }));
+    }
     let mut document = json!({
         "in_flight": snapshot.in_flight(),
         "queued": snapshot.queued(),
         "tracked_tenants": snapshot.tracked_tenants(),
-        "partitions": Value::from_iter(snapshot.partitions().iter().map(partition)),
+        "partitions": partitions,
         "overrides": overrides(snapshot.overrides()),
     });
     if let Some(path) = admin_path {

@@ -38,13 +38,22 @@ const POLICY: &str =
 #[derive(Clone, Debug)]
 pub struct StatusService {
     admission: Admission,
+    included: Vec<Admission>,
     admin_path: Option<Arc<str>>,
 }
 
 impl StatusService {
     /// A service that reports on `admission`.
     pub fn new(admission: Admission) -> Self {
-        Self { admission, admin_path: None }
+        Self { admission, included: Vec::new(), admin_path: None }
+    }
+
+    /// Also shows the partitions of another admission, such as [a pool's](crate::FairPool::admission), under
+    /// the name of its policy. The totals, the overrides and the buttons stay those of the first.
+    #[must_use]
+    pub fn include(mut self, admission: &Admission) -> Self {
+        self.included.push(admission.clone());
+        self
     }
 
     /// Gives the page buttons to throttle, block and release tenants, through the
@@ -75,7 +84,11 @@ impl<B> Service<Request<B>> for StatusService {
             Method::GET | Method::HEAD if wants_json => (
                 StatusCode::OK,
                 "application/json",
-                json::snapshot(&self.admission.snapshot(), self.admin_path.as_deref()),
+                json::snapshot(
+                    &self.admission.snapshot(),
+                    &self.included,
+                    self.admin_path.as_deref(),
+                ),
             ),
             Method::GET | Method::HEAD => {
                 (StatusCode::OK, "text/html; charset=utf-8", PAGE.to_owned())

@@ -158,8 +158,8 @@ impl Slots {
 
     /// How many slots a request takes if it starts now: no more than it could ever get.
     pub(crate) fn width(&self, &Candidate { lane, holding, slots, .. }: &Candidate) -> u16 {
-        if slots == 1 {
-            return 1;
+        if slots <= 1 {
+            return slots;
         }
         let others = Class::ALL.into_iter().filter(|&other| other != lane.class());
         let open = self.ceiling - others.map(|other| self.reserved[other]).sum::<usize>();

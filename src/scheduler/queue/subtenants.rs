@@ -42,6 +42,8 @@ pub(super) struct Member {
     waiting: u32,
     /// In slots.
     in_flight: u32,
+    /// In requests, some of which may hold no slot.
+    running: u32,
     seat: Option<Seat>,
     in_split: Links<Member>,
     in_idle: Links<Member>,
@@ -49,7 +51,7 @@ pub(super) struct Member {
 
 impl Member {
     fn is_idle(&self) -> bool {
-        self.name.is_some() && self.waiting == 0 && self.in_flight == 0
+        self.name.is_some() && self.waiting == 0 && self.running == 0
     }
 }
 
@@ -165,6 +167,7 @@ impl Subtenants {
             queue: List::default(),
             waiting: 0,
             in_flight: 0,
+            running: 0,
             seat: None,
             in_split: Links::NONE,
             in_idle: Links::NONE,
@@ -283,6 +286,7 @@ impl Subtenants {
         let (was_idle, start) =
             (member.is_idle(), self.tree.start(member.node, load, false, &context));
         member.in_flight += u32::from(slots);
+        member.running += 1;
         self.memberships.insert(entry, Membership { member: id, started: context.now, start });
         self.splits[split].typical.start(slots);
         self.track_idle(id, was_idle);
@@ -315,6 +319,7 @@ impl Subtenants {
         typical.weigh(&charge);
         self.tree.finish(node, &context.by_tokens(charge, scarce, typical.work()), start, &context);
         self.members[member].in_flight -= u32::from(slots);
+        self.members[member].running -= 1;
         self.track_idle(member, false);
     }
 

@@ -29,7 +29,7 @@ impl Typical {
 
     /// A request ends. One that took no contended time says nothing about holds.
     pub(super) fn finish(&mut self, slots: u16, micros: u64) {
-        if micros > 0 {
+        if micros > 0 && slots > 0 {
             let hold = micros as i64 as f64;
             // The average spans two turnovers of the slots, and one hold speaks for its own slots.
             let span = self.running as i64 as f64 * hold.max(2.0 * self.hold);

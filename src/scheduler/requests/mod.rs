@@ -13,7 +13,8 @@ use super::routes::RouteId;
 use super::store::{Arena, Cursor, Id, RETAINED, SideTable};
 use crate::name::Name;
 use crate::rejection::Verdict;
-use crate::ticket::MAX_COST;
+use crate::ticket::{self, MAX_COST, Ticket};
+use crate::weight::Weight;
 
 /// A grant is not reclaimed for at least this long. One that is made just before the deadline, or
 /// for a ticket that will not wait at all, can then still be collected.
@@ -200,6 +201,16 @@ impl Request {
     }
 }
 
+/// The parts of a ticket that follow the work, and that the scheduler does not otherwise keep as they are.
+#[derive(Clone, Default)]
+struct Details {
+    subtenant: Option<Name>,
+    tier: Option<Name>,
+    group: Option<Name>,
+    weight: Option<Weight>,
+    deadline: Option<ticket::Deadline>,
+}
+
 /// Invariant: a guarded request has no deadline and is not preemptible.
 pub(super) struct Requests {
     items: Arena<Request, RequestKey>,
@@ -208,12 +219,13 @@ pub(super) struct Requests {
     /// The requests that came from shards, by the serial that their owners know, and the reverse.
     aliases: HashMap<u64, RequestId, foldhash::fast::RandomState>,
     serials: SideTable<u64>,
+    details: SideTable<Details>,
 }
 
 impl Requests {
     pub(super) fn new() -> Self {
-        let (items, dismissals, aliases, serials) = Default::default();
-        Self { items, deadlines: Deadlines::new(), dismissals, aliases, serials }
+        let (items, dismissals, aliases, serials, details) = Default::default();
+        Self { items, deadlines: Deadlines::new(), dismissals, aliases, serials, details }
     }
 
     #[cfg(test)]
@@ -243,6 +255,29 @@ impl Requests {
             deadline: Deadline::new(deadline),
         });
         RequestRef::of(id, arrival)
+    }
+
+    pub(super) fn keep_details(&mut self, id: RequestId, ticket: &Ticket) {
+        let Ticket { subtenant, tier, group, weight, deadline, .. } = ticket;
+        if subtenant.is_some()
+            || tier.is_some()
+            || group.is_some()
+            || weight.is_some()
+            || deadline.is_some()
+        {
+            let [subtenant, tier, group] = [subtenant, tier, group].map(Clone::clone);
+            self.details.insert(
+                id,
+                Details { subtenant, tier, group, weight: *weight, deadline: *deadline },
+            );
+        }
+    }
+
+    /// A ticket with those details, and no tenant.
+    pub(super) fn details(&self, id: RequestId) -> Ticket {
+        let Details { subtenant, tier, group, weight, deadline } =
+            self.details.get(id).cloned().unwrap_or_default();
+        Ticket { subtenant, tier, group, weight, deadline, ..Ticket::new("") }
     }
 
     pub(super) fn set_waiting(&mut self, id: RequestId, has_short_wait: bool, is_standing: bool) {
@@ -404,6 +439,7 @@ impl Requests {
 
     /// Forgets a request that holds nothing.
     pub(super) fn remove(&mut self, id: RequestId) {
+        self.details.take(id);
         if let Stage::Rejected(dismissal) | Stage::Revoked(dismissal) = self[id].stage {
             self.dismissals.remove(dismissal);
         }

@@ -1,74 +1,14 @@
-//! The README's line before an axum application and a real PostgreSQL, and the guide's SQL.
+//! The README's line before an axum application.
 
-#![allow(dead_code, reason = "the example's `main` is left out")]
-
-#[path = "../examples/noisy_neighbor/main.rs"]
-mod noisy_neighbor;
-
-use std::os::unix::fs::{MetadataExt, chown};
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 
 use axum::extract::Request;
-use deadpool_postgres::tokio_postgres::NoTls;
-use deadpool_postgres::{Config, Pool, PoolConfig};
-use noisy_neighbor::application::{CONNECTIONS, Flood, Outcome, router};
 use tower::util::MapRequestLayer;
 use tower_fair_admission::{Admission, Meter};
 
-const NOBODY: u32 = 65534;
-
-struct Postgres {
-    folder: tempfile::TempDir,
-    port: u16,
-}
-
-impl Postgres {
-    fn start() -> Self {
-        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let server = Self { folder: tempfile::tempdir().unwrap(), port };
-        if server.folder.path().metadata().unwrap().uid() == 0 {
-            // PostgreSQL refuses to run as root.
-            chown(server.folder.path(), Some(NOBODY), None).unwrap();
-        }
-        let options = format!("-h 127.0.0.1 -p {port} -k '' -c jit=off");
-        assert!(server.run("initdb", &["--username=test", "--auth=trust", "--no-sync"]));
-        assert!(server.run("pg_ctl", &["start", "--wait", "--log=log", "-o", &options]));
-        server
-    }
-
-    fn run(&self, program: &str, arguments: &[&str]) -> bool {
-        let folder = self.folder.path();
-        let mut command = Command::new(programs().join(program));
-        command.args(arguments).env("PGDATA", folder.join("data")).current_dir(folder);
-        let owner = folder.metadata().unwrap().uid();
-        command.uid(owner).stdout(Stdio::null()).status().is_ok_and(|status| status.success())
-    }
-
-    fn pool(&self) -> Pool {
-        let config = Config {
-            url: Some(format!("postgres://test@127.0.0.1:{}/postgres", self.port)),
-            pool: Some(PoolConfig::new(CONNECTIONS)),
-            ..Config::default()
-        };
-        config.create_pool(None, NoTls).unwrap()
-    }
-}
-
-impl Drop for Postgres {
-    fn drop(&mut self) {
-        self.run("pg_ctl", &["stop", "--mode=immediate"]);
-    }
-}
-
-/// Where Debian puts them.
-fn programs() -> PathBuf {
-    let versions =
-        Path::new("/usr/lib/postgresql").read_dir().expect("PostgreSQL is not installed");
-    versions.map(|version| version.unwrap().path().join("bin")).max().unwrap()
-}
+use crate::noisy_neighbor;
+use crate::noisy_neighbor::application::{Flood, Outcome, router};
+use crate::server::Postgres;
 
 /// Also gives the paths of the requests that waited for a slot. Abandoned queries run on, so each run has
 /// a server of its own.
@@ -155,29 +95,4 @@ async fn a_patient_flood_of_exports_is_held_back() {
 #[ignore = "needs postgresql"]
 async fn a_flood_of_exports_that_hangs_up_is_held_back() {
     assert_protects_from(Flood { is_of_exports: true, patience: 5.0, ..REPORTS }).await;
-}
-
-#[tokio::test]
-#[ignore = "needs postgresql"]
-async fn the_guides_claim_gives_each_job_of_a_tenant_to_one_worker() {
-    let blocks = include_str!("../docs/job-queues.md").split("```sql").skip(1);
-    let [schema, claim] =
-        Vec::from_iter(blocks.map(|block| block.split("```").next().unwrap()))[..]
-    else {
-        panic!("the guide should have a schema and a claim")
-    };
-    let server = Postgres::start();
-    let pool = server.pool();
-    let fill = "INSERT INTO jobs (tenant) SELECT (ARRAY['acme', 'globex'])[1 + n % 2] FROM generate_series(1, 400) n";
-    pool.get().await.unwrap().batch_execute(&format!("{schema}{fill}")).await.unwrap();
-    let worker = async |_| {
-        let (client, mut ids) = (pool.get().await.unwrap(), Vec::<i64>::new());
-        while let Some(row) = client.query_opt(claim, &[&"acme"]).await.unwrap() {
-            ids.push(row.get(0));
-        }
-        ids
-    };
-    let mut claimed = futures::future::join_all((0..8).map(worker)).await.concat();
-    claimed.sort();
-    assert_eq!(claimed, Vec::from_iter((2..=400).step_by(2)));
 }
