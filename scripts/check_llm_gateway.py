@@ -20,6 +20,7 @@ import urllib.request
 
 import anthropic
 import openai
+import servers
 
 FLOOD_CLIENTS = 16
 MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
@@ -40,7 +41,7 @@ def wait_until(holds, seconds=30):
 
 
 class Gateway:
-    def __init__(self, folder, engine, model, profile):
+    def __init__(self, folder, engine, model, program):
         self.policy = folder / "policy.toml"
         self.set_policy(capacity=32, queue_budget=1024)
         config = folder / "gateway.toml"
@@ -49,9 +50,7 @@ class Gateway:
             'keys = { sk-flood = "flood", sk-quiet = "quiet" }\n'
             f"partition.pool = {{ models = [{json.dumps(model)}], replicas = [{json.dumps(engine)}] }}\n"
         )
-        command = ["cargo", "run", "--quiet", "--profile", profile, "--all-features", "--example", "llm_gateway"]
-        checkout = pathlib.Path(__file__).resolve().parent.parent
-        self.process = subprocess.Popen([*command, config], cwd=checkout, stdout=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen([program, "gateway", config], stdout=subprocess.PIPE, text=True)
         lines = [self.process.stdout.readline() for _ in range(2)]
         if not all(lines):
             sys.exit("the gateway did not start")
@@ -211,7 +210,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("engine", help="the engine's URL, without /v1")
     parser.add_argument("--seconds", type=float, default=120, help="how long to time each side of the flood; 0 skips it")
-    parser.add_argument("--profile", default="release", help="the cargo profile to build the gateway with")
+    parser.add_argument("--program", help="the program fair-admission [default: build it]")
     arguments = parser.parse_args()
     engine = arguments.engine.rstrip("/")
     try:
@@ -220,7 +219,7 @@ def main():
         sys.exit(f"cannot list the models at {engine}: {error}")
 
     with tempfile.TemporaryDirectory() as folder:
-        gateway = Gateway(pathlib.Path(folder), engine, model, arguments.profile)
+        gateway = Gateway(pathlib.Path(folder), engine, model, arguments.program or servers.build())
         try:
             check_charges(gateway, model)
             check_anthropic(gateway, model)

@@ -1,8 +1,5 @@
 //! Policy files.
 
-#[path = "../examples/check_policy.rs"]
-#[allow(dead_code, reason = "its `main` is left out")]
-mod check_policy;
 #[path = "support/mod.rs"]
 mod support;
 
@@ -213,13 +210,13 @@ fn a_policy_can_be_part_of_another_configuration_in_any_format() {
 }
 
 #[test]
-fn check_policy_prints_an_effective_policy_that_reads_back_equal() {
+fn an_effective_policy_reads_back_equal() {
     for text in [
         VERSION_1,
         include_str!("../examples/policy.toml"),
         "version = 1\ncapacity = 3\ngroup = { least = 1e-6 }",
     ] {
-        let printed = check_policy::effective(file(text).path().to_str().unwrap()).unwrap();
+        let printed = toml::to_string(&Policy::load(file(text)).unwrap()).unwrap();
         assert!(printed.contains("promotion_share = "));
         assert_eq!(Policy::from_toml(&printed).unwrap(), Policy::from_toml(text).unwrap());
     }

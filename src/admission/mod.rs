@@ -316,6 +316,15 @@ impl Admission {
         Some((partition, refused.then_some(Reason::UnknownPartition)))
     }
 
+    /// Learns from a request's method and path as the HTTP layer does, and returns the route that it has found so
+    /// far, such as `GET /users/{id}`. It is for tools that read logs, and gives `None` unless a partition is
+    /// [`adaptive`](crate::PolicyBuilder::adaptive). Needs the `http` feature.
+    #[cfg(feature = "http")]
+    pub fn learn_route(&self, tenant: &str, method: &str, path: &str) -> Option<String> {
+        let target = crate::route::Target { method, path, is_rpc: false };
+        Some(self.shared.registry.finder.name(self.find_route(target, &Name::new(tenant))?.get()))
+    }
+
     /// The key of the request's route, unless no partition tells routes apart.
     #[cfg(feature = "http")]
     pub(crate) fn find_route(

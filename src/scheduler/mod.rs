@@ -49,10 +49,12 @@ pub(crate) use self::episodes::{EpisodeReport, RouteReport};
 pub(crate) use self::event::{Event, Events, Held, Kind, Labels, Notice};
 #[cfg(feature = "http")]
 pub(crate) use self::granter::Quota;
+pub(crate) use self::granter::SpareSlots;
 use self::granter::{Blocker, Candidate, Granter, Ruling};
 #[cfg(feature = "fleet-no-provider")]
 pub(crate) use self::granter::{Expiring, Peers};
-pub(crate) use self::granter::{Owned, RateUse, Record, SpareSlots};
+#[cfg(feature = "fleet-no-provider")]
+pub(crate) use self::granter::{Owned, RateUse, Record};
 use self::ids::TenantId;
 pub(crate) use self::ids::{CallId, Pick, RequestId};
 use self::ledger::{Arrival, Ledger};

@@ -9,8 +9,6 @@ mod client;
 #[path = "../../examples/hyper_server.rs"]
 mod hyper_server;
 mod job_runner;
-#[path = "../../examples/noisy_neighbor/main.rs"]
-mod noisy_neighbor;
 #[path = "../../examples/shared_upstream.rs"]
 mod shared_upstream;
 #[path = "../support/mod.rs"]
@@ -27,16 +25,6 @@ use tower_fair_admission::CapacityRevision;
 
 /// These tests run on the real clock, so those that load the machine must not run beside any other.
 static MACHINE: tokio::sync::RwLock<()> = tokio::sync::RwLock::const_new(());
-
-#[tokio::test]
-async fn noisy_neighbor_serves_quiet_tenants_only_with_fair_admission() {
-    use noisy_neighbor::{FLOOD, app, application::Flood, protect};
-    let _alone = MACHINE.write().await;
-    let flood = Flood { length: 7.0, ..FLOOD };
-    let protected = protect(app(), tower_fair_admission::Admission::auto());
-    let (free, fair) = futures::try_join!(flood.run(app()), flood.run(protected)).unwrap();
-    assert!(free.lookups.served() < 0.1 && fair.lookups.served() > 0.9);
-}
 
 #[tokio::test]
 async fn axum_server_streams_reports_and_shuts_down_gracefully() {

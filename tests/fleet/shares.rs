@@ -117,9 +117,13 @@ async fn under_skewed_load_the_ceiling_is_used() {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn the_example_shows_the_difference() {
-    let output = crate::support::outside_cargo("cargo")
-        .args(["run", "--quiet", "--all-features", "--example", "fleet"])
-        .output();
+    let build =
+        ["build", "--quiet", "--profile=test", "--workspace", "--all-features", "--example=fleet"];
+    assert!(
+        crate::support::outside_cargo(env!("CARGO")).args(build).status().await.unwrap().success()
+    );
+    let program = std::env::current_exe().unwrap().with_file_name("../examples/fleet");
+    let output = tokio::process::Command::new(program).output();
     let table = String::from_utf8(output.await.unwrap().stdout).unwrap();
     let figures: Vec<f64> =
         table.lines().skip(3).flat_map(str::split_whitespace).flat_map(str::parse).collect();

@@ -1,10 +1,7 @@
-//! The layer, the pool and the guide's SQL before a real PostgreSQL.
+//! The pool and the guide's SQL before a real PostgreSQL.
 
-mod door;
-#[path = "../../examples/noisy_neighbor/main.rs"]
-#[expect(dead_code, reason = "the example's `main` is left out")]
-mod noisy_neighbor;
 mod pool;
+#[path = "../support/postgres.rs"]
 mod server;
 #[path = "../../examples/two_services.rs"]
 #[expect(dead_code, reason = "the example's `main` is left out")]

@@ -8,11 +8,11 @@ use futures::future::{join_all, try_join_all};
 use sqlx::postgres::{PgPool, PgPoolOptions};
 use tokio::time::{Instant, sleep, timeout};
 use tower::{BoxError, ServiceExt};
-use tower_fair_admission::{Admission, FairPool, Policy, Ticket};
+use tower_fair_admission::{
+    Admission, FairAdmissionLayer, FairPool, HeaderExtractor, Policy, Ticket,
+};
 
-use crate::noisy_neighbor::application::CONNECTIONS;
-use crate::noisy_neighbor::protect;
-use crate::server::Postgres;
+use crate::server::{CONNECTIONS, Postgres};
 
 const LENGTH: Duration = Duration::from_secs(6);
 
@@ -87,7 +87,10 @@ impl Database {
             };
             result.or(Err(StatusCode::SERVICE_UNAVAILABLE))
         };
-        protect(Router::new().route("/{kind}", get(handler)), door)
+        let tenants = HeaderExtractor::new(http::HeaderName::from_static("x-tenant"));
+        Router::new()
+            .route("/{kind}", get(handler))
+            .layer(FairAdmissionLayer::new(door, tenants).http())
     }
 }
 

@@ -286,18 +286,6 @@ pub fn outside_cargo(program: &str) -> tokio::process::Command {
     command
 }
 
-/// The path of an example's program, which is built first if need be.
-pub async fn example(name: &str) -> std::path::PathBuf {
-    let mut build = outside_cargo(env!("CARGO"));
-    build.args(["build", "--quiet", "--all-features", "--message-format=json", "--example", name]);
-    let output = build.output().await.unwrap();
-    let messages =
-        serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>();
-    let program =
-        messages.filter_map(|message| Some(message.ok()?["executable"].as_str()?.into())).last();
-    program.unwrap_or_else(|| panic!("{}", String::from_utf8_lossy(&output.stderr)))
-}
-
 pub fn certificate() -> tempfile::TempDir {
     certificate_for("IP:127.0.0.1")
 }
