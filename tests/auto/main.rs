@@ -14,5 +14,6 @@ mod random;
 mod responses;
 mod routes;
 mod settings;
+mod small;
 #[path = "../support/mod.rs"]
 mod support;
