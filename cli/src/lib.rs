@@ -14,6 +14,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::Parser;
+use tokio::runtime::{Builder, Runtime};
 use tower::BoxError;
 use tower_fair_admission::Policy;
 
@@ -35,7 +36,7 @@ pub enum Command {
 
 impl Command {
     pub fn run(self) -> Result<(), BoxError> {
-        let (runtime, mut out) = (tokio::runtime::Runtime::new, std::io::stdout());
+        let mut out = std::io::stdout();
         match self {
             Self::Demo => runtime()?.block_on(demo::run()),
             Self::Proxy(arguments) => runtime()?.block_on(proxy::run(*arguments)),
@@ -46,6 +47,13 @@ impl Command {
             }
         }
     }
+}
+
+fn runtime() -> std::io::Result<Runtime> {
+    let is_one_core = std::thread::available_parallelism().is_ok_and(|cores| cores.get() == 1);
+    if is_one_core { Builder::new_current_thread() } else { Builder::new_multi_thread() }
+        .enable_all()
+        .build()
 }
 
 fn load_policy(file: &Path) -> Result<Policy, String> {

@@ -4,6 +4,10 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+/// The proxy allocates many small blocks for each request, which this does more quickly.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     match fair_admission::Command::parse().run() {
         Ok(()) => ExitCode::SUCCESS,

@@ -62,6 +62,13 @@ impl Alarm {
         self.latest.is_some_and(|(latest, _)| latest.start >= time)
     }
 
+    /// When the last request started, if it was found late after this time and still runs.
+    pub(super) fn stuck_since(&self, time: f64) -> Option<f64> {
+        self.latest
+            .filter(|(latest, at)| latest.end.is_none() && *at > time)
+            .map(|(latest, _)| latest.start)
+    }
+
     pub(super) fn is_suspect(&self) -> bool {
         self.sum >= SUSPECT
     }

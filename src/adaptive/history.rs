@@ -41,6 +41,8 @@ pub(super) struct History {
     /// Oldest first.
     past: VecDeque<Interval>,
     open: Interval,
+    /// The seconds for which the service ran before the route had its first request.
+    unused: Option<f64>,
     /// The rate of requests. It follows a fall within a minute, and a rise only slowly.
     low_rate: f64,
     /// The tenants of some requests, oldest first, and when the last was added.
@@ -54,6 +56,11 @@ pub(super) fn with_chance(mean: f64) -> f64 {
 }
 
 impl History {
+    /// The first call says how long the service had run without the route.
+    pub(super) fn begin(&mut self, seconds: f64) {
+        self.unused.get_or_insert(seconds);
+    }
+
     pub(super) fn count_starts(&mut self, starts: u32) {
         self.open.starts += f64::from(starts);
     }
@@ -139,7 +146,8 @@ impl History {
         let (before, later) =
             (self.before(onset, RATE_SPAN), self.past.range(self.count_before(onset)..));
         let since = Interval::total(later.chain([&self.open]));
-        let scale = since.seconds / before.seconds.max(1.0);
+        let unused = self.unused.unwrap_or(0.0).min(RATE_SPAN as f64 - before.seconds).max(0.0);
+        let scale = since.seconds / (before.seconds + unused).max(1.0);
         let starts = since.starts + f64::from(waiting);
         let (extra, variance) =
             (starts - scale * before.starts, scale * (1.0 + scale) * (before.starts + 1.0));

@@ -65,13 +65,14 @@ pub(crate) struct Limiter {
     steering: Option<Steering>,
     /// Whether a baseline may have been learned in a flood, because the flood was there first.
     has_doubts: bool,
+    began: f64,
     stepped: f64,
 }
 
 impl Limiter {
     pub(crate) fn new(mode: Mode, now: f64) -> Self {
         let (routes, limits) = (Vec::new(), Limits::default());
-        Self { routes, limits, mode, steering: None, has_doubts: false, stepped: now }
+        Self { routes, limits, mode, steering: None, has_doubts: false, began: now, stepped: now }
     }
 
     /// A limiter of one route, whose limit starts here and never goes.
@@ -150,6 +151,7 @@ impl Limiter {
         if let Some(steering) = self.steering.as_mut().filter(|_| self.mode != Mode::Observing) {
             steering.step(&mut Plant { routes: &mut self.routes, limits: &mut self.limits, now });
         }
+        self.pace_suspects(now);
         self.advance_pacing(now);
         self.keep_in_bounds(now);
     }
@@ -157,6 +159,7 @@ impl Limiter {
     fn take_readings(&mut self, now: f64, queueing: &[Queueing; LIMITS]) {
         let seconds = now - std::mem::replace(&mut self.stepped, now);
         for route in &mut self.routes {
+            route.history.begin(now - self.began);
             route.advance(seconds, self.limits.steered_of(route).is_some(), now);
         }
         self.limits.advance(&self.routes, queueing, seconds, now);
@@ -248,12 +251,34 @@ impl Limiter {
         }
     }
 
+    /// When a quick request started that is late and has no answer yet, unless later ones were on time.
+    fn stuck_since(&self, now: f64) -> Option<f64> {
+        self.routes
+            .iter()
+            .filter_map(|route| route.stuck_since(now - PACE_ON_SUSPICION))
+            .reduce(f64::min)
+    }
+
+    /// Paces the routes with more demand as soon as a quick request is stuck. On a server with few workers,
+    /// a handful of slow requests is seconds of backlog.
+    fn pace_suspects(&mut self, now: f64) {
+        let Some(onset) = self.stuck_since(now).filter(|_| self.mode == Mode::Enforcing) else {
+            return;
+        };
+        for route in self.routes.iter_mut().filter(|it| it.limit.is_none() && !it.is_quick()) {
+            if route.has_more_demand_since(onset, 0) {
+                self.limits.add(route, now);
+            }
+        }
+    }
+
     /// Widens each pacing limit that has held requests back, and ends those that have not.
     fn advance_pacing(&mut self, now: f64) {
         let is_doubtful = |route: &Route| {
             route.streams().any(|(_, it)| it.is_doubtful_since(now - PACE_ON_SUSPICION))
         };
-        let is_suspect = self.routes.iter().any(is_doubtful);
+        let (is_suspect, is_stuck) =
+            (self.routes.iter().any(is_doubtful), self.stuck_since(now).is_some());
         for index in 0..self.routes.len() {
             let route = &self.routes[index];
             let Some(id) = route.limit else { continue };
@@ -262,7 +287,7 @@ impl Limiter {
             };
             let interval = match limit.hold_time {
                 _ if !route.has_more_demand_since(limit.since, limit.queueing.waiting) => 0.0,
-                _ if is_suspect => PACE_ON_SUSPICION,
+                _ if is_suspect || is_stuck && !route.is_quick() => PACE_ON_SUSPICION,
                 0.0 => PACE_WHILE_UNKNOWN,
                 latency => (latency / 2.0).clamp(QUICKEST_PACE, SLOWEST_PACE),
             };

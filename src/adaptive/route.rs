@@ -180,6 +180,17 @@ impl Route {
         Some(part.min(1.0) * f64::from(self.in_flight))
     }
 
+    pub(super) fn is_quick(&self) -> bool {
+        0.0 < self.hold_time() && self.hold_time() < SLOW
+    }
+
+    /// The start of its latest request, if the route is quick, and that request was found late after `time`
+    /// and still runs.
+    pub(super) fn stuck_since(&self, time: f64) -> Option<f64> {
+        let alarms = self.streams().map(|(_, stream)| &stream.alarm).filter(|_| self.is_quick());
+        alarms.filter_map(|alarm| alarm.stuck_since(time)).reduce(f64::min)
+    }
+
     pub(super) fn is_late(&self) -> bool {
         self.streams().any(|(_, stream)| stream.alarm.is_suspect())
     }

@@ -10,7 +10,6 @@ mod openai;
 mod process;
 mod routes;
 #[path = "../../../examples/fleet/server.rs"]
-#[expect(dead_code, reason = "these tests never stop a server")]
 mod server;
 #[path = "../../../tests/support/mod.rs"]
 mod support;
