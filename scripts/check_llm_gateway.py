@@ -20,6 +20,7 @@ import urllib.request
 
 import anthropic
 import openai
+
 import servers
 
 FLOOD_CLIENTS = 16
@@ -111,7 +112,10 @@ def check_anthropic(gateway, model):
             usage = stream.get_final_message().usage
     except anthropic.NotFoundError:
         return print("skipped: the engine has no Messages API")
-    charged, used = gateway.charged() - before, usage.input_tokens + (usage.cache_read_input_tokens or 0) + usage.output_tokens
+    charged, used = (
+        gateway.charged() - before,
+        usage.input_tokens + (usage.cache_read_input_tokens or 0) + usage.output_tokens,
+    )
     check(charged == used, f"Messages stream: charged {charged}, reported {used}")
     before = gateway.charged()
     counted = client("sk-quiet").messages.count_tokens(model=model, messages=MESSAGES).input_tokens
@@ -203,13 +207,18 @@ def check_retry(gateway, model):
     refused_at, refusal = answers[0]
     asked, waited = int(refusal.headers.get("retry-after-ms", 0)) / 1000, sent[-1] - refused_at
     # Left to itself, the client would come back within half a second.
-    check(statuses == [429, 200] and waited >= asked >= 1, f"statuses {statuses}: told to wait {asked} s, it waited {waited:.2f} s")
+    check(
+        statuses == [429, 200] and waited >= asked >= 1,
+        f"statuses {statuses}: told to wait {asked} s, it waited {waited:.2f} s",
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("engine", help="the engine's URL, without /v1")
-    parser.add_argument("--seconds", type=float, default=120, help="how long to time each side of the flood; 0 skips it")
+    parser.add_argument(
+        "--seconds", type=float, default=120, help="how long to time each side of the flood; 0 skips it"
+    )
     parser.add_argument("--program", help="the program fair-admission [default: build it]")
     arguments = parser.parse_args()
     engine = arguments.engine.rstrip("/")

@@ -126,3 +126,42 @@ pub use crate::ticket::{Class, ParseClassError, Ticket};
 #[cfg(all(doctest, feature = "http"))]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+/// Compiles the Rust blocks of the manual.
+#[cfg(all(doctest, feature = "fleet", feature = "reqwest", feature = "scrape"))]
+mod manual {
+    #[doc = include_str!("../docs/adaptive-capacity.md")]
+    struct AdaptiveCapacity;
+    #[doc = include_str!("../docs/architecture.md")]
+    struct Architecture;
+    #[doc = include_str!("../docs/composition.md")]
+    struct Composition;
+    #[doc = include_str!("../docs/engines.md")]
+    struct Engines;
+    #[doc = include_str!("../docs/fairness.md")]
+    struct Fairness;
+    #[doc = include_str!("../docs/fleet.md")]
+    struct Fleet;
+    #[doc = include_str!("../docs/job-queues.md")]
+    struct JobQueues;
+    #[doc = include_str!("../docs/llm.md")]
+    struct Llm;
+    #[doc = include_str!("../docs/metrics.md")]
+    struct Metrics;
+    #[doc = include_str!("../docs/operations.md")]
+    struct Operations;
+    #[doc = include_str!("../docs/performance.md")]
+    struct Performance;
+    #[doc = include_str!("../docs/placement.md")]
+    struct Placement;
+    #[doc = include_str!("../docs/policy.md")]
+    struct Policy;
+    #[doc = include_str!("../docs/proxy.md")]
+    struct Proxy;
+    #[doc = include_str!("../docs/rates.md")]
+    struct Rates;
+    #[doc = include_str!("../docs/saas.md")]
+    struct Saas;
+    #[doc = include_str!("../docs/testing.md")]
+    struct Testing;
+}

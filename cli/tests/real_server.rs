@@ -4,8 +4,13 @@
 #[ignore = "needs python3 with scripts/requirements.txt"]
 fn the_proxy_protects_datasette_from_one_tenants_searches() {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/compare_proxies.py");
-    let options =
-        ["--alone", "--site=datasette", "--program", env!("CARGO_BIN_EXE_fair-admission")];
+    let options = [
+        "--alone",
+        "--site=datasette",
+        "--seconds=40",
+        "--program",
+        env!("CARGO_BIN_EXE_fair-admission"),
+    ];
     assert!(
         std::process::Command::new("python3").arg(script).args(options).status().unwrap().success()
     );

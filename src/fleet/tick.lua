@@ -1,5 +1,10 @@
 -- One replica's tick: takes its report, and grants its lease. docs/fleet.md has the format of the keys.
 -- Replicas of different releases share them, so a field may be added at the end but never changed.
+--
+-- Classes go by strict priority after reservations, and lower ones with demand keep the promotion share. A tenant's
+-- weight is split among the replicas by its demand at each, and divided by what a second of a slot costs it there.
+-- Headroom is spread evenly, and moves to where a request waits for it. Some unneeded slots stay unleased, so that
+-- a burst gets them in one exchange, and a quiet replica keeps one on standby.
 
 local leases_key, reports_key, demands_key = KEYS[1], KEYS[2], KEYS[3]
 local EXPIRY, WARM_UNTIL, TICK, GRANTED, HELD, CEILING, DEMAND, MET, UNMET_WEIGHT, WEIGHT =

@@ -25,12 +25,12 @@ pub struct Arguments {
     #[arg(long, group = "tenant", value_name = "HOPS")]
     pub tenant_address: Option<usize>,
     /// The tenant is a keyed hash of this header, such as an API key, which is never shown
-    #[arg(long, group = "tenant", value_name = "HEADER")]
+    #[arg(long, group = "tenant", value_name = "HEADER", requires = "key_checked_on")]
     pub tenant_key: Option<HeaderName>,
     /// The secret of that hash, for names that last [default: a new one at each start]
     #[arg(long, env = "FAIR_ADMISSION_SECRET", hide_env_values = true)]
     pub secret: Option<String>,
-    /// A path on which the service checks keys. It can be repeated, and end in * [default: all]
+    /// A path on which the service refuses a wrong key, such as /api/*. It can be repeated
     #[arg(long, value_name = "PATH", conflicts_with_all = ["tenant_header", "tenant_address"])]
     pub key_checked_on: Vec<PathPattern>,
     /// A path that is never limited. It can be repeated, and end in *
@@ -54,7 +54,7 @@ pub struct Arguments {
     /// How long the service or a client may stall
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration)]
     pub timeout: Duration,
-    /// How long a WebSocket, or a response of no stated length, may be silent
+    /// How long a WebSocket, a gRPC call or a response of no stated length, may be silent
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = duration)]
     pub stream_timeout: Duration,
     /// How long requests may go on after the proxy is told to stop

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use http::header::{CONNECTION, CONTENT_LENGTH, UPGRADE};
-use http::{HeaderValue, Request, StatusCode};
+use http::{HeaderValue, Request, StatusCode, Version};
 use hyper::body::Incoming;
 use tokio_util::task::TaskTracker;
 use tower::{Layer, ServiceExt};
@@ -58,6 +58,9 @@ impl Proxy {
             let key = shared.tenants.identify(&mut request, client);
             forwarding::add_hop(&mut request, client, is_websocket);
             let upgrade = is_websocket.then(|| hyper::upgrade::on(&mut request));
+            // The layer rejects HTTP/2 uploads that might use up a window, but ours is large enough for all.
+            let version = std::mem::replace(request.version_mut(), Version::HTTP_11);
+            request.extensions_mut().insert(version);
             (shared.service.clone().oneshot(request), key, upgrade)
         });
         async move {

@@ -68,7 +68,7 @@ impl Keys {
             hash: u64::from_be_bytes(*tag.as_ref().first_chunk()?),
             // Services answer a browser's preflight without looking at keys.
             is_checked: request.method() != Method::OPTIONS
-                && (self.checked_on.is_empty() || self.checked_on.iter().any(is_on_path)),
+                && self.checked_on.iter().any(is_on_path),
         })
     }
 

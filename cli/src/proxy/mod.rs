@@ -2,12 +2,15 @@
 
 mod activity;
 mod arguments;
+mod clients;
 mod exchange;
 mod forwarding;
 mod keys;
 mod server;
+mod socket;
 mod tenants;
 mod tunnel;
+mod upload;
 mod upstream;
 
 use std::sync::Arc;

@@ -16,8 +16,12 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::activity::Activity;
+use super::clients::BUFFER;
 use super::exchange::Proxy;
-use super::upstream::{BUFFER, CONNECTION_WINDOW, STREAMS};
+use super::socket::Socket;
+
+/// How many requests a client may have on one HTTP/2 connection.
+const STREAMS: u32 = 256;
 
 pub async fn serve(
     mut listener: TcpListener,
@@ -33,7 +37,7 @@ pub async fn serve(
         .http2()
         .max_concurrent_streams(STREAMS)
         .initial_stream_window_size(BUFFER)
-        .initial_connection_window_size(CONNECTION_WINDOW)
+        .initial_connection_window_size((STREAMS + 1) * BUFFER)
         .max_send_buf_size(BUFFER as usize)
         .max_header_list_size(BUFFER)
         .timer(TokioTimer::new())
@@ -53,15 +57,16 @@ struct Server {
 }
 
 impl Server {
-    /// Each request has timeouts of its own. A connection without one is idle, even if its client is still
-    /// sending a head or has not read the end of a response.
+    /// Each request has timeouts of its own. A connection without one is idle unless it moves data.
     async fn serve(self: Arc<Self>, stream: TcpStream, peer: SocketAddr, stop: CancellationToken) {
-        _ = stream.set_nodelay(true);
         let (activity, client) = (Activity::new(), super::forwarding::Client::new(peer));
         let service = service_fn(|request| {
             self.proxy.answer(request, &client, activity.busy()).map(Ok::<_, Infallible>)
         });
-        let connection = self.builder.serve_connection_with_upgrades(TokioIo::new(stream), service);
+        let connection = self.builder.serve_connection_with_upgrades(
+            TokioIo::new(Socket::new(stream, activity.clone())),
+            service,
+        );
         let mut connection = pin!(connection);
         tokio::select! {
             biased;

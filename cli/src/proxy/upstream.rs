@@ -1,38 +1,28 @@
 //! Sends an admitted request to the service.
 
 use std::convert::Infallible;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use axum::body::{Body, Bytes};
 use axum::response::{IntoResponse, Response};
 use futures::future::BoxFuture;
 use http::header::{CONNECTION, CONTENT_TYPE, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
 use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderValue, Request, StatusCode, Uri, Version};
-use http_body::{Body as _, Frame, SizeHint};
+use http_body::Body as _;
 use hyper::body::Incoming;
-use hyper_util::client::legacy::{Client, Error, connect::HttpConnector};
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use hyper_util::client::legacy::Error;
 use tokio::time::timeout;
 use tower_fair_admission::Refund;
 
 use super::activity::Activity;
 use super::arguments::Arguments;
+use super::clients::Clients;
 use super::forwarding::{has_unknown_coding, join_lines};
-
-/// How many bytes of one body are held at each step of its way.
-pub const BUFFER: u32 = 128 << 10;
-/// How many requests a client may have on one HTTP/2 connection.
-pub const STREAMS: u32 = 256;
-pub const CONNECTION_WINDOW: u32 = (STREAMS + 1) * BUFFER;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Some servers close an idle connection after two seconds, and lose a request that is sent just then.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
+use super::upload::{Progress, Upload};
 
 /// A response extension that marks the service's own responses.
 #[derive(Clone, Copy)]
@@ -43,10 +33,10 @@ pub struct Upstream(Arc<Shared>);
 
 struct Shared {
     authority: Authority,
-    http1: Client<HttpConnector, Upload>,
-    http2: Client<HttpConnector, Upload>,
+    clients: Clients,
     prefers_http2: bool,
     timeout: Duration,
+    stream_timeout: Duration,
     /// Only the first of a run of failed connections is logged.
     is_down: AtomicBool,
 }
@@ -59,27 +49,12 @@ enum Failure {
 
 impl Upstream {
     pub fn new(arguments: &Arguments) -> Self {
-        let mut connector = HttpConnector::new();
-        connector.set_nodelay(true);
-        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        let mut builder = Client::builder(TokioExecutor::new());
-        builder
-            .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(IDLE_TIMEOUT)
-            .http1_max_buf_size(BUFFER as usize);
-        let http1 = builder.build(connector.clone());
-        // All clients share this connection, so those that stop reading must not use up its window.
-        builder.http2_only(true).pool_idle_timeout(None).timer(TokioTimer::new());
-        builder
-            .http2_initial_stream_window_size(BUFFER)
-            .http2_initial_connection_window_size(i32::MAX as u32);
-        builder.http2_max_send_buf_size(BUFFER as usize);
         Self(Arc::new(Shared {
             authority: arguments.upstream.clone(),
-            http1,
-            http2: builder.build(connector),
+            clients: Clients::new(arguments.timeout),
             prefers_http2: arguments.http2,
             timeout: arguments.timeout,
+            stream_timeout: arguments.stream_timeout,
             is_down: AtomicBool::new(false),
         }))
     }
@@ -103,6 +78,7 @@ impl tower::Service<Request<Incoming>> for Upstream {
 impl Shared {
     async fn forward(&self, request: Request<Incoming>) -> Response {
         let (mut head, body) = request.into_parts();
+        head.version = head.extensions.remove().unwrap_or(head.version);
         let body = Some(body).filter(|body| !body.is_end_stream());
         if self.address(&mut head, body.as_ref()).is_err() {
             return StatusCode::BAD_REQUEST.into_response();
@@ -124,7 +100,7 @@ impl Shared {
                 self.is_down.store(false, Relaxed);
                 *response.version_mut() = Version::HTTP_11;
                 response.extensions_mut().insert(FromUpstream);
-                response.map(Body::new)
+                response
             }
             Err(failure) => self.explain(failure),
         }
@@ -132,12 +108,7 @@ impl Shared {
 
     /// Chooses the protocol, and fits the head to it.
     fn address(&self, head: &mut Parts, body: Option<&Incoming>) -> Result<(), http::Error> {
-        let headers = &mut head.headers;
-        let subtype = headers
-            .get(CONTENT_TYPE)
-            .and_then(|it| it.as_bytes().strip_prefix(b"application/grpc"));
-        let is_grpc =
-            head.version == Version::HTTP_2 && subtype.is_some_and(|it| !it.starts_with(b"-"));
+        let (is_grpc, headers) = (is_grpc(head), &mut head.headers);
         if is_grpc || self.prefers_http2 && !headers.contains_key(UPGRADE) {
             head.version = Version::HTTP_2;
             // The authority is the service's, and `Host` may not differ from it.
@@ -164,29 +135,25 @@ impl Shared {
     }
 
     /// The timeout starts again whenever the upload moves.
-    async fn attempt(
-        &self,
-        head: Parts,
-        body: Option<Incoming>,
-    ) -> Result<http::Response<Incoming>, Failure> {
-        let client = if head.version == Version::HTTP_2 { &self.http2 } else { &self.http1 };
+    async fn attempt(&self, head: Parts, body: Option<Incoming>) -> Result<Response, Failure> {
+        // A gRPC stream may send its head only with its first message.
+        let limit = if is_grpc(&head) { self.stream_timeout } else { self.timeout };
         let Some(body) = body else {
-            let response = client.request(Request::from_parts(head, Upload(None)));
-            let response =
-                timeout(self.timeout, response).await.or(Err(Failure::UpstreamStalled))?;
+            let response = self.clients.send(Request::from_parts(head, Upload(None)));
+            let response = timeout(limit, response).await.or(Err(Failure::UpstreamStalled))?;
             return response.map_err(Failure::Transport);
         };
         let progress =
             Arc::new(Progress { activity: Activity::new(), awaits_client: AtomicBool::new(false) });
         let response =
-            client.request(Request::from_parts(head, Upload(Some((body, progress.clone())))));
+            self.clients.send(Request::from_parts(head, Upload(Some((body, progress.clone())))));
         let failure = tokio::select! {
             biased;
             response = response => match response {
                 Ok(response) => return Ok(response),
                 Err(error) => Failure::Transport(error),
             },
-            () = progress.activity.idle_for(self.timeout) => Failure::UpstreamStalled,
+            () = progress.activity.idle_for(limit) => Failure::UpstreamStalled,
         };
         Err(if progress.awaits_client.load(Relaxed) { failure.of_the_client() } else { failure })
     }
@@ -215,6 +182,15 @@ impl Shared {
     }
 }
 
+/// gRPC-Web is left out, since it needs no HTTP/2.
+fn is_grpc(head: &Parts) -> bool {
+    let subtype = head
+        .headers
+        .get(CONTENT_TYPE)
+        .and_then(|it| it.as_bytes().strip_prefix(b"application/grpc"));
+    head.version == Version::HTTP_2 && subtype.is_some_and(|it| !it.starts_with(b"-"))
+}
+
 impl Failure {
     /// What it means if the upload was waiting for the client, or had broken off.
     fn of_the_client(self) -> Self {
@@ -230,41 +206,5 @@ impl Failure {
             }
             _ => Self::ClientStalled,
         }
-    }
-}
-
-struct Progress {
-    activity: Activity,
-    awaits_client: AtomicBool,
-}
-
-/// A request's body, if it has one, which reports how it moves.
-struct Upload(Option<(Incoming, Arc<Progress>)>);
-
-impl http_body::Body for Upload {
-    type Data = Bytes;
-    type Error = hyper::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let Some((body, progress)) = &mut self.0 else { return Poll::Ready(None) };
-        let poll = Pin::new(body).poll_frame(cx);
-        progress
-            .awaits_client
-            .store(matches!(poll, Poll::Pending | Poll::Ready(Some(Err(_)))), Relaxed);
-        if poll.is_ready() {
-            progress.activity.touch();
-        }
-        poll
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.0.as_ref().is_none_or(|(body, _)| body.is_end_stream())
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.0.as_ref().map_or(SizeHint::with_exact(0), |(body, _)| body.size_hint())
     }
 }

@@ -1,4 +1,9 @@
 //! Finds the ceiling from what LLM engines report.
+//!
+//! Each replica has an estimate of what it can run. While requests wait, that moves to the number running. While
+//! none wait, it rises by the room in the KV cache, or by a factor without that figure, but never above the engine's
+//! own limit. Where an engine does not say which waiting requests are deferred, a probe finds out by raising the
+//! ceiling a little. A silent replica keeps its part for as long as that makes no queue in the others.
 
 mod probe;
 mod reports;

@@ -13,6 +13,7 @@ use crate::support::eventually;
 fn a_bad_command_line_names_its_cause() {
     for (arguments, cause) in [
         ("http://127.0.0.1:1", "--tenant-header"),
+        ("http://127.0.0.1:1 --tenant-key a", "--key-checked-on"),
         ("https://127.0.0.1:1 --tenant-address 0", "no TLS"),
         ("http://127.0.0.1:1/api --tenant-address 0", "or path"),
         ("http://127.0.0.1:99999 --tenant-address 0", "HOST:PORT"),

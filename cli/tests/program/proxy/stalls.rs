@@ -94,3 +94,40 @@ async fn a_client_that_stops_reading_loses_its_slot_and_its_response() {
         assert!(unread.into_body().collect().await.is_err());
     }
 }
+
+#[tokio::test]
+async fn a_client_that_writes_its_whole_upload_first_still_reads_its_rejection() {
+    let policy = "capacity = 1\n[tenant.banned]\nblocked = true";
+    let proxy = Proxy::with_policy(Router::new(), "--tenant-header x-tenant", policy).await;
+    let mut stream = proxy
+        .open("POST / HTTP/1.1\nHost: a\nX-Tenant: banned\nContent-Length: 30000000\n\n")
+        .await;
+    stream.write_all(&vec![0; 30_000_000]).await.unwrap();
+    assert!(read_to_end(stream).await.starts_with("HTTP/1.1 403"));
+}
+
+#[tokio::test]
+async fn queued_http2_uploads_outlast_a_slow_one() {
+    let app = Router::new().fallback(async |_: Bytes| tokio::time::sleep(secs(1.5)).await);
+    let proxy = Proxy::with_policy(app, "--tenant-header x-tenant", "capacity = 1").await;
+    let upload =
+        || Body::from_stream(futures::stream::iter([Ok::<_, Infallible>("of no stated length")]));
+    let calls = [(); 2].map(|()| send(proxy.request("/").method("POST"), upload(), true));
+    assert!(futures::future::join_all(calls).await.iter().all(|it| it.status() == 200));
+}
+
+#[tokio::test]
+async fn grpc_calls_may_be_many_and_slow_to_begin() {
+    let late = async || {
+        tokio::time::sleep(secs(1.5)).await;
+        endless()
+    };
+    let proxy =
+        Proxy::with_policy(Router::new().fallback(late), IMPATIENT, "capacity = 1000").await;
+    // The service allows 200 streams on a connection.
+    let call = |_| {
+        send(proxy.request("/").header("content-type", "application/grpc"), Body::empty(), true)
+    };
+    let all = tokio::time::timeout(secs(30.0), futures::future::join_all((0..210).map(call))).await;
+    assert!(all.unwrap().iter().all(|it| it.status() == 200));
+}

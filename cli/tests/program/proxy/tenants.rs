@@ -94,8 +94,12 @@ async fn a_key_is_a_tenant_once_the_service_has_accepted_it_and_is_never_shown()
 #[tokio::test]
 async fn a_refusal_takes_a_keys_place_away_and_a_block_holds_from_the_start() {
     let policy = format!("preset = 'auto'\n[tenant.{VALID}]\nblocked = true");
-    let proxy =
-        Proxy::with_policy(streams(), "--tenant-key authorization --secret pepper", &policy).await;
+    let proxy = Proxy::with_policy(
+        streams(),
+        "--tenant-key authorization --secret pepper --key-checked-on /*",
+        &policy,
+    )
+    .await;
     let is_new = async |path| {
         tenant_of(&proxy, path, &[("authorization", "invented")]).await == "(new keys)"
     };

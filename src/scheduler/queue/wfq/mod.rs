@@ -6,6 +6,11 @@
 //! is a leaf, or a branch with a level of its own. Every operation on a leaf is repeated on the
 //! branch above it, so groups and tenants follow the same rules.
 //!
+//! A member's tag is its service over its weight, and the next to run has the least tag plus outstanding work
+//! per weight. Virtual time marks where a member with neither debt nor credit stands. It follows the tags of those
+//! that are dispatched in turn, and also advances by newcomers' work over the active weight, which keeps a steady
+//! member's turn coming. A member that begins to wait is lifted to virtual time less its allowance.
+//!
 //! Invariant: a stored key is a lower bound of the member's true key. Keys grow as time passes, and
 //! only the first is brought up to date for that. Whatever can lower a key stores it again at once.
 
