@@ -16,6 +16,8 @@ use crate::rejection::Rejection;
 use crate::scheduler::Patience;
 use crate::ticket::Ticket;
 
+const COMPLETED: &str = "future polled after completion";
+
 pin_project! {
     /// The future of [`Admission::acquire`](super::Admission::acquire).
     ///
@@ -57,17 +59,17 @@ impl fmt::Debug for Acquire {
 }
 
 /// A request on its way to an outcome.
-pub(crate) struct Pending {
-    /// It is no use to anybody until `poll` has returned it.
-    permit: Permit,
-    /// It is boxed, which keeps every future small.
-    rejection: Option<Box<Rejection>>,
-    /// It is set while a nested request waits, and `permit` is empty until then.
-    nested: Option<Box<NestedWait>>,
+pub(crate) struct Pending(Stage);
+
+enum Stage {
+    /// The permit is no use to anybody until `poll` has returned it.
+    Entered(Permit),
+    Nested(Pin<Box<dyn Future<Output = Outcome> + Send + Sync>>),
+    /// It is boxed, which keeps every future small, and `poll` takes it.
+    Rejected(Option<Box<Rejection>>),
 }
 
 type Outcome = Result<Permit, Box<Rejection>>;
-struct NestedWait(Pin<Box<dyn Future<Output = Outcome> + Send + Sync>>);
 
 impl Pending {
     #[inline]
@@ -76,11 +78,11 @@ impl Pending {
             partition.arrive(&partition.shard, ticket, Patience::Waits).map(|(request, _)| request)
         };
         match RequestHandle::start_on_shard(&partition, ticket).map_or_else(arrive, Ok) {
-            Ok(request) => Self {
-                permit: Permit::of(RequestHandle::new(partition, request, Phase::Uncollected)),
-                rejection: None,
-                nested: None,
-            },
+            Ok(request) => Self(Stage::Entered(Permit::of(RequestHandle::new(
+                partition,
+                request,
+                Phase::Uncollected,
+            )))),
             Err(verdict) => Self::unheld(Some(partition.rejection(verdict, ticket.tenant.clone()))),
         }
     }
@@ -88,43 +90,51 @@ impl Pending {
     /// A request that the scheduler did not take in: it is rejected, or else exempt.
     #[inline]
     pub(super) fn unheld(rejection: Option<Box<Rejection>>) -> Self {
-        Self { permit: Permit::exempt(), rejection, nested: None }
+        Self(if rejection.is_some() {
+            Stage::Rejected(rejection)
+        } else {
+            Stage::Entered(Permit::exempt())
+        })
     }
 
     /// Polls `wait` once, so that it takes its place now.
     pub(super) fn nested(wait: impl Future<Output = Outcome> + Send + Sync + 'static) -> Self {
-        let mut pending =
-            Self { nested: Some(Box::new(NestedWait(Box::pin(wait)))), ..Self::unheld(None) };
+        let mut pending = Self(Stage::Nested(Box::pin(wait)));
         _ = pending.poll_nested(&mut Context::from_waker(Waker::noop()));
         pending
     }
 
     pub(super) fn made_for(self, ticket: &Ticket, outer: Option<Arc<Provenance>>) -> Self {
-        self.permit.remember(ticket, outer);
+        if let Stage::Entered(permit) = &self.0 {
+            permit.remember(ticket, outer);
+        }
         self
     }
 
     #[cold]
     fn poll_nested(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if let Some(wait) = &mut self.nested {
-            match ready!(wait.0.as_mut().poll(cx)) {
-                Ok(permit) => self.permit = permit,
-                Err(rejection) => self.rejection = Some(rejection),
-            }
+        if let Stage::Nested(wait) = &mut self.0 {
+            self.0 = match ready!(wait.as_mut().poll(cx)) {
+                Ok(permit) => Stage::Entered(permit),
+                Err(rejection) => Stage::Rejected(Some(rejection)),
+            };
         }
-        self.nested = None;
         Poll::Ready(())
     }
 
+    fn uncollected(&self) -> Option<&RequestHandle> {
+        let Stage::Entered(permit) = &self.0 else { return None };
+        permit.handle.as_ref().filter(|handle| handle.phase == Phase::Uncollected)
+    }
+
     pub(crate) fn is_waiting(&self) -> bool {
-        self.nested.is_some()
-            || self.permit.handle.as_ref().is_some_and(|handle| handle.phase == Phase::Uncollected)
+        matches!(self.0, Stage::Nested(_)) || self.uncollected().is_some()
     }
 
     /// Gives up its place, if it still waits. It is woken, and then gets its rejection.
     #[cfg(feature = "http")]
     pub(crate) fn displace(&self) {
-        if let Some(handle) = self.permit.handle.as_ref().filter(|_| self.is_waiting()) {
+        if let Some(handle) = self.uncollected() {
             handle.partition.displace(handle.request);
         }
     }
@@ -136,20 +146,29 @@ impl Pending {
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<Result<&mut Permit, Box<Rejection>>> {
-        match self.permit.handle.as_mut().map(|handle| (handle.phase, handle)) {
-            Some((Phase::Uncollected, handle)) => {
-                self.rejection = ready!(handle.collect(cx.waker())).err()
-            }
-            Some((Phase::Gone, _)) => {
-                assert!(self.rejection.is_some(), "future polled after completion")
-            }
-            Some((Phase::Unanswered, _)) => return Poll::Ready(Ok(&mut self.permit)),
-            None if self.nested.is_some() => ready!(self.poll_nested(cx)),
-            _ => {}
+        let mut is_at_work = false;
+        match &mut self.0 {
+            Stage::Entered(Permit { handle: Some(handle), .. }) => match handle.phase {
+                Phase::Uncollected => {
+                    if let Err(rejection) = ready!(handle.collect(cx.waker())) {
+                        self.0 = Stage::Rejected(Some(rejection));
+                    }
+                }
+                Phase::Gone => panic!("{COMPLETED}"),
+                phase => is_at_work = phase == Phase::Unanswered,
+            },
+            Stage::Nested(_) => ready!(self.poll_nested(cx)),
+            Stage::Entered(_) | Stage::Rejected(_) => {}
         }
         // The outcome is taken first, so that a grant cannot expire while its task yields.
-        ready!(cooperate(cx));
-        Poll::Ready(self.rejection.take().map_or(Ok(&mut self.permit), Err))
+        if !is_at_work {
+            ready!(cooperate(cx));
+        }
+        match &mut self.0 {
+            Stage::Entered(permit) => Poll::Ready(Ok(permit)),
+            Stage::Nested(_) => Poll::Pending,
+            Stage::Rejected(rejection) => Poll::Ready(Err(rejection.take().expect(COMPLETED))),
+        }
     }
 }
 

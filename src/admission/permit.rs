@@ -1,10 +1,11 @@
 //! What a running request holds: the permit, its meter, and guards on its slot.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use once_cell::race::OnceBox;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::blocking::Prelude;
@@ -36,7 +37,13 @@ use crate::ticket::{Class, Ticket};
 pub struct Permit {
     /// It is `None` for an exempt request, and inside the crate for one that was rejected or has let go.
     pub(super) handle: Option<RequestHandle>,
-    loan: Option<Box<Loan>>,
+    /// Most requests have none, and it is boxed to keep their futures small.
+    nesting: OnceBox<Nesting>,
+}
+
+#[derive(Default)]
+struct Nesting {
+    loan: Mutex<Option<Box<Loan>>>,
     provenance: OnceLock<Arc<Provenance>>,
 }
 
@@ -49,7 +56,7 @@ pub(super) struct Loan {
 impl Permit {
     #[inline]
     pub(super) fn of(handle: RequestHandle) -> Self {
-        Self { handle: Some(handle), loan: None, provenance: OnceLock::new() }
+        Self { handle: Some(handle), nesting: OnceBox::new() }
     }
 
     /// The permit of a request whose slot has been collected.
@@ -65,11 +72,17 @@ impl Permit {
 
     #[inline]
     pub(super) fn exempt() -> Self {
-        Self { handle: None, loan: None, provenance: OnceLock::new() }
+        Self { handle: None, nesting: OnceBox::new() }
     }
 
     pub(super) fn on_loan(self, loan: Box<Loan>) -> Self {
-        Self { loan: Some(loan), ..self }
+        let nesting = Nesting { loan: Mutex::new(Some(loan)), provenance: OnceLock::new() };
+        Self { nesting: OnceBox::with_value(Box::new(nesting)), ..self }
+    }
+
+    #[inline]
+    fn return_loan(&self) {
+        drop(self.nesting.get().and_then(|it| it.loan.lock().ok()?.take()));
     }
 
     /// Keeps its ticket, and the request that it runs inside.
@@ -79,15 +92,19 @@ impl Permit {
     }
 
     pub(super) fn remember(&self, ticket: &Ticket, outer: Option<Arc<Provenance>>) {
-        self.provenance.get_or_init(|| Provenance::new(ticket, self.handle.as_ref(), outer));
+        self.nesting
+            .get_or_init(Box::default)
+            .provenance
+            .get_or_init(|| Provenance::new(ticket, self.handle.as_ref(), outer));
     }
 
     /// It is `None` for a request that had no ticket, or has lost its slot without having been asked.
     pub(super) fn provenance(&self) -> Option<Arc<Provenance>> {
-        if self.provenance.get().is_none() {
+        let known = || self.nesting.get()?.provenance.get();
+        if known().is_none() {
             self.remember(&self.handle.as_ref()?.ticket()?, None);
         }
-        self.provenance.get().cloned()
+        known().cloned()
     }
 
     /// Frees the slot after an answer, and gives what keeps the ticket current for the rest of the response.
@@ -247,7 +264,7 @@ impl Permit {
     pub(crate) fn finish(&mut self) {
         self.enter(Phase::Answered);
         self.handle = None;
-        self.loan = None;
+        self.return_loan();
     }
 
     /// Frees the slot after an error. A request that never reached the service is refunded.
@@ -257,7 +274,7 @@ impl Permit {
             self.enter(Phase::Failed);
         }
         self.handle = None;
-        self.loan = None;
+        self.return_loan();
     }
 
     #[inline]
