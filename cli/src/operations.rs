@@ -52,14 +52,14 @@ impl Operations {
             self.metrics.run_upkeep();
         }
     }
+}
 
-    /// Waits for running requests, unless they take too long or the process is told to stop again.
-    pub async fn drain(&mut self, grace: Duration, running: impl Future) -> Result<(), BoxError> {
-        tokio::select! {
-            Ok(_) = timeout(grace, running) => Ok(()),
-            _ = timeout(grace, self.until_stopped(drop)) => Err("some responses were cut off at shutdown".into()),
-        }
-    }
+/// Waits for running requests, unless they take too long.
+pub async fn drain(grace: Duration, running: impl Future) -> Result<(), BoxError> {
+    timeout(grace, running)
+        .await
+        .map(drop)
+        .or(Err("some responses were cut off at shutdown".into()))
 }
 
 pub fn listen(address: SocketAddr) -> Result<TcpListener, String> {

@@ -26,7 +26,7 @@ use self::config::Config;
 use self::reload::Files;
 use self::setup::Installer;
 use self::usage::UsageLog;
-use crate::operations::{Operations, listen};
+use crate::operations::{Operations, drain, listen};
 
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(60);
 
@@ -86,7 +86,7 @@ pub async fn run(arguments: Arguments) -> Result<(), BoxError> {
     operations.until_stopped(reload).await;
     installer.admission.close();
     drop(stop);
-    let finished = operations.drain(SHUTDOWN_GRACE, server).await;
+    let finished = drain(SHUTDOWN_GRACE, server).await;
     if let Some(fleet) = installer.ceilings.fleet.take() {
         _ = timeout(Duration::from_secs(2), fleet.left()).await;
     }

@@ -24,7 +24,7 @@ use tower_fair_admission::{Admission, Policy};
 pub use self::arguments::Arguments;
 use self::exchange::Proxy;
 use self::tenants::Tenants;
-use crate::operations::{Operations, listen};
+use crate::operations::{Operations, drain, listen};
 use crate::watch::WatchedFile;
 
 pub async fn run(arguments: Arguments) -> Result<(), BoxError> {
@@ -69,7 +69,7 @@ pub async fn run(arguments: Arguments) -> Result<(), BoxError> {
     operations.until_stopped(reload).await;
     stop.cancel();
     tasks.close();
-    operations.drain(arguments.grace, tasks.wait()).await
+    drain(arguments.grace, tasks.wait()).await
 }
 
 /// An effective policy has each setting written out in every partition.
