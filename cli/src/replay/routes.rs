@@ -13,6 +13,13 @@ const ROWS: usize = 50;
 
 /// Writes nothing if the log has no paths.
 pub fn write(trace: &Trace, out: &mut impl Write) -> io::Result<()> {
+    let targets =
+        trace.requests.iter().filter_map(|request| trace.labels[request.target?].split_once(' '));
+    let is_odd =
+        |method: &&str| !method.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'-');
+    if let Some(method) = targets.map(|(method, _)| method).find(is_odd) {
+        eprintln!("warning: {method:?} is no usual method, and has routes of its own");
+    }
     let admission = Admission::auto();
     let found = || {
         trace.requests.iter().filter_map(|request| {
